@@ -1,0 +1,112 @@
+"""Making an environment, and what its observations and actions look like."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from maskedrl.data import Episodes
+from maskedrl.data.observations import leaves
+from maskedrl.data.optional import require
+from maskedrl.errors import UserError
+
+if TYPE_CHECKING:
+    from gymnasium import Env, Space
+
+EnvKwargs = Mapping[str, Any] | None
+
+
+def make(env_id: str, env_kwargs: EnvKwargs = None) -> "Env":
+    """`gymnasium.make`, with a wrong id or argument reported as a UserError."""
+    gym = require("gymnasium", f"Running {env_id}")
+    try:
+        return gym.make(env_id, **{"disable_env_checker": True, **(env_kwargs or {})})
+    except (gym.error.Error, AssertionError, ImportError, OSError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot make the environment {env_id!r}: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class Spaces:
+    """An environment's sizes, under the names that `Episodes` uses."""
+
+    env_id: str
+    obs_dim: int
+    act_dim: int
+    action_low: np.ndarray  # (act_dim,), possibly infinite
+    action_high: np.ndarray
+    observation_keys: tuple[str, ...]
+    time_limit: int | None
+
+    @classmethod
+    def of(cls, env: "Env") -> "Spaces":
+        assert env.spec is not None
+        env_id = env.spec.id
+        parts = leaves(_tree(env.observation_space))
+        widths = [_width(part, f"{env_id}'s observation {key}".rstrip()) for key, part in parts.items()]
+        action: Any = env.action_space
+        act_dim = _width(action, f"{env_id}'s action")
+        if action.dtype.kind != "f":
+            raise UserError(f"{env_id}'s actions are whole numbers; discrete spaces are not supported.")
+        keys = tuple(key for key in parts if key)
+        low, high = action.low.ravel(), action.high.ravel()
+        return cls(env_id, sum(widths), act_dim, low, high, keys, env.spec.max_episode_steps)
+
+    def check(self, episodes: Episodes) -> None:
+        """Refuse data that cannot have come from this environment."""
+        for key, found, expected in (
+            ("observations", episodes.obs_dim, self.obs_dim),
+            ("actions", episodes.act_dim, self.act_dim),
+        ):
+            if found != expected:
+                raise UserError(
+                    f"{episodes.source}, key {key!r}: has {found} values a step, but {self.env_id} has "
+                    f"{expected}. Check the environment's id and arguments."
+                )
+        if episodes.observation_keys != self.observation_keys:
+            raise UserError(
+                f"{episodes.source}, key 'observations': has the parts {list(episodes.observation_keys)}, "
+                f"but {self.env_id} has {list(self.observation_keys)}."
+            )
+
+    def actions(self, given: Any, *batch: int) -> np.ndarray:
+        """A policy's output as (*batch, act_dim), checked and clipped to the action space."""
+        shape = (*batch, self.act_dim)
+        try:
+            actions = np.asarray(given, dtype=self.action_low.dtype)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The policy must return an array of numbers, not {given!r}.") from error
+        if actions.shape != shape and not (self.act_dim == 1 and actions.shape == batch):
+            raise UserError(f"The policy returned shape {actions.shape}, but {self.env_id} takes {shape}.")
+        if not np.isfinite(actions).all():
+            raise UserError(f"The policy returned a NaN or infinite action in {self.env_id}.")
+        return self.clip(actions.reshape(shape))
+
+    def clip(self, actions: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(actions, self.action_low), self.action_high, dtype=self.action_low.dtype)
+
+
+def spaces(env_id: str, env_kwargs: EnvKwargs = None) -> Spaces:
+    """The sizes of an environment. Discrete and image spaces are refused."""
+    with make(env_id, env_kwargs) as env:
+        return Spaces.of(env)
+
+
+def _tree(space: "Space") -> Any:
+    from gymnasium.spaces import Dict, Tuple
+
+    if isinstance(space, Dict):
+        return {key: _tree(part) for key, part in space.items()}
+    return tuple(map(_tree, space)) if isinstance(space, Tuple) else space
+
+
+def _width(space: "Space", name: str) -> int:
+    from gymnasium.spaces import Box
+
+    if not isinstance(space, Box) or len(space.shape) > 1:
+        found = f"a Box of shape {space.shape}" if isinstance(space, Box) else space
+        raise UserError(
+            f"{name} is {found}. Only continuous vectors are supported, not discrete spaces or images."
+        )
+    return math.prod(space.shape)

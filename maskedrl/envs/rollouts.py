@@ -1,0 +1,69 @@
+"""Evaluation episodes, run side by side so that the policy acts on a batch."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from maskedrl.data import flatten_observation
+from maskedrl.envs.environments import EnvKwargs, Spaces, make
+from maskedrl.errors import UserError
+
+
+class Policy(Protocol):
+    def reset(self, seed: int | None = None) -> None: ...
+
+    def act(self, observation: np.ndarray, /, reward: Any = 0.0) -> np.ndarray:
+        """(B, obs_dim) observations and the (B,) rewards of the step before -> (B, act_dim) actions."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rollouts:
+    returns: np.ndarray  # (episodes,) float64
+    lengths: np.ndarray  # (episodes,) int64
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+
+def rollout(
+    policy: Policy, env_id: str, *, episodes: int = 10, seed: int = 0, env_kwargs: EnvKwargs = None
+) -> Rollouts:
+    """Play one episode in each of `episodes` environments, the i-th reset with seed + i.
+
+    A finished environment keeps its row, with its last observation and no reward: the batch never
+    changes shape, so an episode does not depend on when the others end. Actions are clipped to the space.
+    """
+    if episodes < 1 or seed < 0:
+        raise UserError(f"episodes must be at least 1 and seed at least 0, not {episodes} and {seed}.")
+    with ExitStack() as stack:
+        envs = [stack.enter_context(make(env_id, env_kwargs)) for _ in range(episodes)]
+        spaces = Spaces.of(envs[0])
+        if spaces.time_limit is None:
+            raise UserError(
+                f"{env_id} has no time limit, so an episode might never end. "
+                "Set max_episode_steps in env_kwargs."
+            )
+        keys, action_shape = spaces.observation_keys, envs[0].action_space.shape
+        observations = np.stack(
+            [flatten_observation(env.reset(seed=seed + i)[0], keys) for i, env in enumerate(envs)]
+        )
+        rewards, returns, lengths = np.zeros(episodes), np.zeros(episodes), np.zeros(episodes, np.int64)
+        running = np.ones(episodes, bool)
+        policy.reset(seed=seed)
+        while running.any():
+            # Copies, since a policy may keep what it is given as its history.
+            given = policy.act(observations.copy(), reward=rewards.astype(np.float32))
+            actions = spaces.actions(given, episodes)
+            rewards[:] = 0
+            lengths += running
+            for i in np.flatnonzero(running):
+                observation, rewards[i], terminated, truncated, _ = envs[i].step(
+                    actions[i].reshape(action_shape)
+                )
+                observations[i] = flatten_observation(observation, keys)
+                running[i] = not (terminated or truncated)
+            returns += rewards
+    return Rollouts(returns, lengths)
