@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from maskedrl.ops.backend import kernels
+
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -24,3 +26,17 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no public data beside the checkout")
     return folder
+
+
+@pytest.fixture(params=kernels("cpu").instruction_sets())
+def instruction_set(request):
+    """Runs a test once on each instruction set that this CPU has."""
+    before = kernels("cpu").instruction_set()
+    kernels("cpu").use_instruction_set(request.param)
+    yield request.param
+    kernels("cpu").use_instruction_set(before)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

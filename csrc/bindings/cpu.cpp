@@ -1,0 +1,22 @@
+// maskedrl._cpu: checks arguments, releases the GIL and runs the kernel for the active instruction set.
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "bindings/tensor.h"
+#include "cpu/isa.h"
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace maskedrl;
+  Torch::get();
+  cpu::active_instruction_set = int(cpu::instruction_sets().size()) - 1;
+
+  module.def("instruction_sets", &cpu::instruction_sets);
+  module.def("instruction_set", [] { return cpu::instruction_sets()[cpu::active_instruction_set]; });
+  module.def("use_instruction_set", [](const std::string& name) {
+    const auto names = cpu::instruction_sets();
+    const auto found = std::find(names.begin(), names.end(), name);
+    require(found != names.end(), name.c_str(), "is not an instruction set of this CPU");
+    cpu::active_instruction_set = int(found - names.begin());
+  });
+}

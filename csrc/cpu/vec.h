@@ -1,0 +1,107 @@
+// The widest float vector of the instruction set being compiled. Arithmetic, comparison and ?: work lane by lane.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "cpu/isa.h"
+#include "view.h"
+
+#define MASKEDRL_INLINE inline __attribute__((always_inline))
+
+namespace maskedrl::cpu {
+namespace {  // each instruction set gets its own copy of these
+
+constexpr int kLanes = std::is_same_v<Target, Avx512> ? 16 : std::is_same_v<Target, Avx2> ? 8 : 4;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+MASKEDRL_INLINE Vec splat(float value) { return value - Vec{}; }
+MASKEDRL_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+MASKEDRL_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+// 0, 1, 2, ...
+MASKEDRL_INLINE IntVec lane_numbers() {
+  IntVec numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// The first `count` lanes, for count in [0, kLanes]; the rest read as zero and their memory is not touched.
+MASKEDRL_INLINE Vec load(const float* from, int count) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(_bzhi_u32(0xffff, count), from);
+#elif defined(__AVX2__)
+  return count == kLanes ? load(from) : Vec(_mm256_maskload_ps(from, __m256i(lane_numbers() < count)));
+#else
+  if (count == kLanes) return load(from);
+  return Vec{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+#endif
+}
+
+MASKEDRL_INLINE void store(float* to, Vec value, int count) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, _bzhi_u32(0xffff, count), value);
+#else
+  if (count == kLanes) return store(to, value);
+  for (int i = 0; i < kLanes - 1; ++i)
+    if (i < count) to[i] = value[i];
+#endif
+}
+
+MASKEDRL_INLINE int lanes_left(Index count) { return count < kLanes ? int(count) : kLanes; }
+
+MASKEDRL_INLINE Vec sqrt(Vec value) {
+  for (int i = 0; i < kLanes; ++i) value[i] = __builtin_sqrtf(value[i]);
+  return value;
+}
+
+// One level of a transpose: a's lanes that have bit Gap set trade places with b's that do not.
+template <int Gap, int... I>
+MASKEDRL_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  const Vec low = __builtin_shufflevector(a, b, (I & Gap ? kLanes + I - Gap : I)...);
+  b = __builtin_shufflevector(a, b, (I & Gap ? kLanes + I : I + Gap)...);
+#else
+  const Vec low = __builtin_shuffle(a, b, IntVec{(I & Gap ? kLanes + I - Gap : I)...});
+  b = __builtin_shuffle(a, b, IntVec{(I & Gap ? kLanes + I : I + Gap)...});
+#endif
+  a = low;
+}
+
+template <int Gap = kLanes / 2>
+MASKEDRL_INLINE void transpose(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i)
+    if (!(i & Gap)) exchange<Gap>(rows[i], rows[i + Gap], std::make_integer_sequence<int, kLanes>{});
+  if constexpr (Gap > 1) transpose<Gap / 2>(rows);
+}
+
+// Lane i of the result is the sum of rows[i], for kLanes rows.
+template <int Gap = 1>
+MASKEDRL_INLINE Vec row_sums(const Vec* rows) {
+  if constexpr (Gap == kLanes) {
+    return *rows;
+  } else {
+    Vec a = row_sums<2 * Gap>(rows), b = row_sums<2 * Gap>(rows + Gap);
+    exchange<Gap>(a, b, std::make_integer_sequence<int, kLanes>{});
+    return a + b;
+  }
+}
+
+template <int Gap = kLanes / 2>
+MASKEDRL_INLINE float sum(Vec a) {
+  Vec b = a;
+  exchange<Gap>(a, b, std::make_integer_sequence<int, kLanes>{});
+  if constexpr (Gap > 1) return sum<Gap / 2>(a + b);
+  return a[0] + b[0];
+}
+
+}  // namespace
+}  // namespace maskedrl::cpu

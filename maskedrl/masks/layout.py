@@ -1,0 +1,85 @@
+"""The packed form of one task's share of a weight, the same in files and on every back end.
+
+`bits` is int64 (T taps, blocks of 64 input channels, O outputs): bit i of a word says whether the task owns input
+channel 64 * block + i. `values` is flat and follows the set bits in that order, lowest bit first. Entries of `values`
+past the last set bit are ignored.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A dense weight of `shape`: (O, C, *kernel), or (C, O, *kernel) if `transposed`."""
+
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[1 if self.transposed else 0]
+
+    @property
+    def inputs(self) -> int:
+        return self.shape[0 if self.transposed else 1]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.shape[2:])
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.inputs // BLOCK)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def by_output(self, dense: Tensor) -> Tensor:
+        """`dense` as (O, C, T)."""
+        dense = dense.reshape(*self.shape[:2], self.taps)
+        return dense.transpose(0, 1) if self.transposed else dense
+
+    def to_blocks(self, dense: Tensor) -> Tensor:
+        """`dense` in packing order, (T, blocks, O, 64), with zeros past the last input channel."""
+        padded = F.pad(self.by_output(dense), (0, 0, 0, self.blocks * BLOCK - self.inputs))
+        return padded.reshape(self.outputs, self.blocks, BLOCK, self.taps).permute(3, 1, 0, 2)
+
+    def from_blocks(self, blocked: Tensor) -> Tensor:
+        """The inverse of `to_blocks`."""
+        dense = blocked.permute(2, 1, 3, 0).flatten(1, 2)[:, : self.inputs]
+        return (dense.transpose(0, 1) if self.transposed else dense).reshape(self.shape).contiguous()
+
+
+def pack_bits(mask: Tensor, layout: Layout) -> Tensor:
+    """The words of a bool mask of the dense shape."""
+    flags = layout.to_blocks(mask).contiguous().view(torch.int64)
+    # The product moves the low bit of each of eight bytes into the top byte.
+    return ((flags * 0x0102040810204080) >> 56).to(torch.uint8).view(torch.int64).squeeze(-1)
+
+
+def blocked_mask(bits: Tensor) -> Tensor:
+    """The bool mask in packing order, (T, blocks, O, 64)."""
+    shifts = torch.arange(8, device=bits.device)
+    octets = (bits.unsqueeze(-1) >> 8 * shifts).to(torch.uint8)
+    return ((octets.unsqueeze(-1) >> shifts.to(torch.uint8)) & 1).bool().flatten(-2)
+
+
+def unpack_bits(bits: Tensor, layout: Layout) -> Tensor:
+    """The bool mask of the dense shape."""
+    return layout.from_blocks(blocked_mask(bits))
+
+
+def pack_values(dense: Tensor, mask: Tensor, layout: Layout) -> Tensor:
+    """The entries of `dense` under `mask`, in packing order."""
+    return layout.to_blocks(dense).masked_select(layout.to_blocks(mask))

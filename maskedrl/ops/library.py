@@ -1,0 +1,76 @@
+"""What every operator needs from torch: a place in the dispatcher, autocast's dtype, and higher derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from maskedrl.ops.backend import launch
+
+Kernel = Callable[..., tuple[Tensor, ...]]
+
+_LIBRARY = torch.library.Library("maskedrl", "FRAGMENT")
+
+
+def kernel(name: str, arguments: str) -> Callable[[Kernel], Kernel]:
+    """Turn a function that allocates a kernel's outputs into one that also fills them.
+
+    The result takes the back end's name and then `arguments`; the kernel `name` gets those arguments and then the
+    outputs, of which an empty one is not wanted. Only torch.compile pays for a trip through the dispatcher.
+    """
+
+    def decorate(allocate: Kernel) -> Kernel:
+        def run(backend: str, *args: Any) -> tuple[Tensor, ...]:
+            outputs = allocate(*args)
+            launch(backend, name, *args, *outputs)
+            return outputs
+
+        _LIBRARY.define(
+            f"{name}(str backend, {arguments}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,)
+        )
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"maskedrl::{name}", lambda _, *args: list(allocate(*args)), lib=_LIBRARY)
+        registered = getattr(torch.ops.maskedrl, name).default
+
+        def call(*args: Any) -> tuple[Tensor, ...]:
+            return tuple(registered(*args)) if is_compiling() else run(*args)
+
+        return call
+
+    return decorate
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype in which autocast would run a matrix product on `x`, if it applies."""
+    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64:
+        return None
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def differentiable_grads(
+    output: Tensor, grad: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """Gradients that can be differentiated again, from a reference's `output`. For backward with create_graph."""
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need and tensor is not None]
+    grads = iter(torch.autograd.grad(output, wanted, grad.to(output.dtype), create_graph=True))
+    return [next(grads) if need else None for need in needed]
+
+
+def empty_activation(like: Tensor, channels: int, length: int, batch_last: bool) -> Tensor:
+    """An uninitialised (B, channels, length), contiguous or lying in memory as [channel][position][batch]."""
+    batch = like.shape[0]
+    strides = (1, length * batch, batch) if batch_last else (channels * length, length, 1)
+    return like.new_empty_strided((batch, channels, length), strides)
+
+
+def is_batch_last(x: Tensor) -> bool:
+    batch, channels, length = x.shape
+    step, channel_step, position_step = x.stride()
+    return (
+        (batch == 1 or step == 1)
+        and (length == 1 or position_step == batch)
+        and (channels == 1 or channel_step == length * batch)
+    )

@@ -1,0 +1,98 @@
+"""Builds the two extensions with ninja. Neither includes nor links torch, so one wheel serves every torch."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+CSRC = Path(__file__).resolve().parent / "csrc"
+LINUX = sys.platform == "linux"
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+NVCC = shutil.which("nvcc") or shutil.which(
+    "nvcc", path=os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"
+)
+COMMON = [
+    "-std=c++17",
+    "-O3",
+    f"-I{CSRC}",
+    f"-I{pybind11.get_include()}",
+    f"-I{sysconfig.get_path('include')}",
+]
+HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
+# Apple's compiler has no OpenMP, and runs the kernels on one thread.
+OPENMP = ["-fopenmp"] if LINUX else []
+LINK = ["-shared", "-s"] if LINUX else ["-bundle", "-undefined", "dynamic_lookup"]
+
+# Oldest first: of inline functions compiled more than once, the linker keeps the first, which all CPUs can run.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mpopcnt"]
+    INSTRUCTION_SETS |= {
+        "avx2": AVX2,
+        "avx512": [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"],
+    }
+
+# Machine code for Ampere to Hopper; the driver compiles the PTX for older and newer cards.
+CUDA_TARGETS = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 86, 90)]
+CUDA_TARGETS += ["-gencode=arch=compute_75,code=compute_75"]
+
+Objects = dict[str, tuple[Path, list[str]]]  # object file: its source and compiler command
+
+
+def cpu_recipe() -> tuple[Objects, list[str]]:
+    compiler = [*CXX, *COMMON, *HOST, *OPENMP, "-Wall", "-Wextra", "-Wno-psabi"]
+    objects = {"module.o": (CSRC / "bindings/cpu.cpp", [*compiler, "-O2"])}
+    for name, flags in INSTRUCTION_SETS.items():
+        objects |= {f"{s.stem}.{name}.o": (s, [*compiler, *flags]) for s in sorted(CSRC.glob("cpu/*.cpp"))}
+    return objects, [*CXX, *LINK, *OPENMP]
+
+
+def cuda_recipe() -> tuple[Objects, list[str]]:
+    nvcc = [str(NVCC), *CUDA_TARGETS]
+    objects = {"module.o": (CSRC / "bindings/cuda.cpp", [*CXX, *COMMON, *HOST, "-O2"])}
+    compiler = [*nvcc, *COMMON, f"-Xcompiler={','.join(HOST)}"]
+    objects |= {f"{s.stem}.o": (s, compiler) for s in sorted(CSRC.glob("cuda/*.cu"))}
+    return objects, [*nvcc, "-shared", "--cudart=static"]
+
+
+RECIPES = {"maskedrl._cpu": cpu_recipe} | (
+    {"maskedrl._cuda": cuda_recipe} if NVCC and (CSRC / "cuda").is_dir() else {}
+)
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        objects, linker = RECIPES[ext.name]()
+        folder = Path(self.build_temp) / ext.name
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "build.ninja").open("w") as file:
+            plan = ninja.Writer(file, width=10**6)
+            plan.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+            plan.rule("link", "$tool $in -o $out")
+            for name, (source, compiler) in objects.items():
+                plan.build(name, "compile", ninja.escape(str(source)), variables={"tool": quote(compiler)})
+            plan.build("module.so", "link", list(objects), variables={"tool": quote(linker)})
+        if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=False).returncode:
+            raise CompileError(f"{ext.name} did not compile; its operators will run in plain PyTorch")
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "module.so", target)
+
+
+def quote(command: list[str]) -> str:
+    return ninja.escape(shlex.join(command))
+
+
+setup(
+    ext_modules=[Extension(name, [], optional=True) for name in RECIPES], cmdclass={"build_ext": NinjaBuild}
+)
