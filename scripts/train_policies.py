@@ -15,6 +15,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
+from maskedrl import envs
+
 
 @dataclass(frozen=True)
 class Search:
@@ -32,7 +34,7 @@ class Search:
 SEARCHES = {
     "hopper-medium": Search("Hopper-v5", 0.015, 0.025, 8, 4, 600, 0.8),
     "walker2d-medium": Search("Walker2d-v5", 0.025, 0.025, 16, 8, 500, 0.8),
-    "halfcheetah-medium": Search("HalfCheetah-v5", 0.02, 0.03, 16, 4, 250, 0.0),
+    "halfcheetah-medium": Search("HalfCheetah-v5", 0.02, 0.03, 12, 6, 500, 0.0, noise=0.2),
 }
 
 
@@ -92,7 +94,7 @@ def main() -> None:
     args = parser.parse_args()
 
     search = SEARCHES[args.name]
-    env = gym.make(search.env_id).unwrapped
+    env = envs.make(search.env_id).unwrapped
     (obs_dim,), (act_dim,) = env.observation_space.shape, env.action_space.shape
     weight, moments = np.zeros((act_dim, obs_dim)), np.outer([1.0, 0.0, 1.0], np.ones(obs_dim))
     args.state.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,11 @@
 """Making an environment, and what its observations and actions look like."""
 
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,9 +25,22 @@ def make(env_id: str, env_kwargs: EnvKwargs = None) -> "Env":
     """`gymnasium.make`, with a wrong id or argument reported as a UserError."""
     gym = require("gymnasium", f"Running {env_id}")
     try:
-        return gym.make(env_id, **{"disable_env_checker": True, **(env_kwargs or {})})
+        with _mujoco_warnings_logged():
+            return gym.make(env_id, **{"disable_env_checker": True, **(env_kwargs or {})})
     except (gym.error.Error, AssertionError, ImportError, OSError, TypeError, ValueError) as error:
         raise UserError(f"Cannot make the environment {env_id!r}: {error}") from error
+
+
+@contextmanager
+def _mujoco_warnings_logged() -> Iterator[None]:
+    """Left alone, MuJoCo prints its remarks on a model once a copy, and writes ./MUJOCO_LOG.TXT."""
+    with ExitStack() as stack:
+        if find_spec("mujoco"):
+            import mujoco
+
+            stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(logging.getLogger(__name__).debug)
+        yield
 
 
 @dataclass(frozen=True, eq=False)
