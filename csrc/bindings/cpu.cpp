@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "bindings/group_norm_mish.h"
+#include "bindings/packed.h"
 #include "bindings/tensor.h"
 #include "cpu/isa.h"
 
@@ -11,6 +13,8 @@ PYBIND11_MODULE(_cpu, module) {
   Torch::get();
   cpu::active_instruction_set = int(cpu::instruction_sets().size()) - 1;
 
+  bindings::bind_packed(module);
+  bindings::bind_group_norm_mish(module);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", [] { return cpu::instruction_sets()[cpu::active_instruction_set]; });
   module.def("use_instruction_set", [](const std::string& name) {

@@ -74,6 +74,14 @@ View<T, Rank> contiguous_view(py::handle tensor, const char* name, Device device
   return result;
 }
 
+// `size` contiguous elements, or null for None or an empty tensor.
+template <class T>
+T* optional_vector(py::handle tensor, const char* name, Index size) {
+  const auto result = contiguous_view<T, 1>(tensor, name);
+  require(!result || result.size[0] == size, name, "has the wrong length");
+  return result.data;
+}
+
 template <class A, class B, int Rank>
 bool same_shape(const View<A, Rank>& a, const View<B, Rank>& b) {
   for (int d = 0; d < Rank; ++d)

@@ -63,9 +63,10 @@ class Layout:
 
 def pack_bits(mask: Tensor, layout: Layout) -> Tensor:
     """The words of a bool mask of the dense shape."""
-    flags = layout.to_blocks(mask).contiguous().view(torch.int64)
+    flags = layout.to_blocks(mask).flatten().view(torch.int64)
     # The product moves the low bit of each of eight bytes into the top byte.
-    return ((flags * 0x0102040810204080) >> 56).to(torch.uint8).view(torch.int64).squeeze(-1)
+    octets = ((flags * 0x0102040810204080) >> 56).to(torch.uint8)
+    return octets.view(torch.int64).view(layout.taps, layout.blocks, layout.outputs)
 
 
 def blocked_mask(bits: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def _turns(shares: Sequence[float], count: int) -> np.ndarray:
         return np.tile(np.arange(len(shares), dtype=np.int16), -(-count // len(shares)))[:count]
     # A task's k-th turn falls due at (k + 1/2) / share; what no task takes goes to owner -1 in the same way.
     weights = [*shares, max(0.0, 1 - sum(shares))]
-    due = [(np.arange(int(np.ceil(weight * count))) + 0.5) / (weight or 1) for weight in weights]
+    due = [(np.arange(int(np.ceil(weight * count))) + 0.5) / max(weight, 1e-30) for weight in weights]
     owners = np.repeat(np.array([*range(len(shares)), -1], np.int16), [len(times) for times in due])
     return owners[np.argsort(np.concatenate(due), kind="stable")[:count]]
 

@@ -1,0 +1,97 @@
+// The operators on packed weights: conv1d, expand and gather.
+#pragma once
+
+#include "bindings/tensor.h"
+#include "cpu/conv1d.h"
+#include "cpu/expand.h"
+#include "cpu/isa.h"
+
+namespace maskedrl::bindings {
+
+inline cpu::Packed packed(py::handle tensor, Index inputs, Index capacity) {
+  const auto bits = contiguous_view<const cpu::Word, 3>(tensor, "bits");
+  require(bits && bits.size[1] == ceil_div(inputs, cpu::kBlock), "bits", "does not match the number of input channels");
+  return {bits.data, bits.size[0], inputs, bits.size[2], capacity};
+}
+
+inline cpu::Conv1d conv1d(py::handle x, py::handle values, py::handle bits, Index stride, Index padding, Index dilation,
+                          bool transposed, int threads) {
+  const auto input = view<const float, 3>(x, "x");
+  const auto weights = contiguous_view<const float, 1>(values, "values");
+  require(bool(input), "x", "is empty");
+  require(stride > 0 && dilation > 0 && threads > 0, "stride, dilation and threads", "must be positive");
+  return {packed(bits, input.size[1], weights.size[0]), weights.data, stride, padding, dilation, transposed, input, threads};
+}
+
+template <class T>
+View<T, 3> conv1d_output(py::handle tensor, const char* name, const cpu::Conv1d& conv) {
+  const auto y = view<T, 3>(tensor, name);
+  require(y && y.size[0] == conv.x.size[0] && y.size[1] == conv.weight.outputs, name, "has the wrong shape");
+  return y;
+}
+
+inline void conv1d_forward(py::handle x, py::handle values, py::handle bits, py::handle bias, Index stride, Index padding,
+                           Index dilation, bool transposed, Index /*length*/, bool /*batch_last*/, py::handle y,
+                           int threads) {
+  const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
+  const auto output = conv1d_output<float>(y, "y", conv);
+  const float* biases = optional_vector<const float>(bias, "bias", conv.weight.outputs);
+  py::gil_scoped_release release;
+  cpu::dispatch([&](auto isa) { cpu::conv1d_forward(isa, conv, biases, output); });
+}
+
+inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py::handle dy, Index stride, Index padding,
+                            Index dilation, bool transposed, py::handle /*needed*/, py::handle dx, py::handle dvalues,
+                            py::handle dbias, int threads) {
+  const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
+  const auto grad = conv1d_output<const float>(dy, "dy", conv);
+  const cpu::Conv1dGrads grads{view<float, 3>(dx, "dx"), optional_vector<float>(dvalues, "dvalues", conv.weight.capacity),
+                               optional_vector<float>(dbias, "dbias", conv.weight.outputs)};
+  require(!grads.dx || same_shape(grads.dx, conv.x), "dx", "must have x's shape");
+  py::gil_scoped_release release;
+  cpu::dispatch([&](auto isa) { cpu::conv1d_backward(isa, conv, grad, grads); });
+}
+
+// A contiguous dense weight of any rank, as (first, second, taps), checked against the packed one.
+template <class T>
+std::pair<T*, cpu::Packed> dense_weight(py::handle tensor, py::handle bits, bool transposed, Index capacity) {
+  const py::tuple shape = tensor.attr("shape");
+  const auto dense = contiguous_view<T, 3>(tensor.attr("view")(shape[0], shape[1], -1), "the dense weight");
+  const auto weight = packed(bits, dense.size[transposed ? 0 : 1], capacity);
+  require(weight.outputs == dense.size[transposed ? 1 : 0] && weight.taps == dense.size[2], "bits",
+          "does not match the dense weight's shape");
+  return {dense.data, weight};
+}
+
+template <class T>
+void expand_as(py::handle values, py::handle bits, py::handle base, bool transposed, py::handle dense, int threads) {
+  const auto from = contiguous_view<const T, 1>(values, "values");
+  const auto to = dense_weight<T>(dense, bits, transposed, from.size[0]);
+  require(base.is_none() || base.attr("shape").equal(dense.attr("shape")), "base", "must have the dense weight's shape");
+  const T* start = base.is_none() ? nullptr : dense_weight<const T>(base, bits, transposed, 0).first;
+  py::gil_scoped_release release;
+  cpu::dispatch([&](auto isa) { cpu::expand(isa, to.second, transposed, from.data, start, to.first, threads); });
+}
+
+template <class T>
+void gather_as(py::handle dense, py::handle bits, bool transposed, py::handle values, int threads) {
+  const auto to = contiguous_view<T, 1>(values, "values");
+  const auto from = dense_weight<const T>(dense, bits, transposed, to.size[0]);
+  py::gil_scoped_release release;
+  cpu::dispatch([&](auto isa) { cpu::gather(isa, from.second, transposed, from.first, to.data, threads); });
+}
+
+inline void bind_packed(py::module_& module) {
+  using Tensor = py::handle;
+  module.def("conv1d_forward", &conv1d_forward);
+  module.def("conv1d_backward", &conv1d_backward);
+  module.def("expand", [](Tensor values, Tensor bits, Tensor base, py::handle /*shape*/, bool transposed, Tensor dense,
+                          int threads) {
+    (holds<double>(values) ? expand_as<double> : expand_as<float>)(values, bits, base, transposed, dense, threads);
+  });
+  module.def("gather", [](Tensor dense, Tensor bits, Index /*size*/, bool transposed, Tensor values, int threads) {
+    (holds<double>(values) ? gather_as<double> : gather_as<float>)(dense, bits, transposed, values, threads);
+  });
+}
+
+}  // namespace maskedrl::bindings

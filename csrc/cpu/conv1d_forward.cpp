@@ -1,0 +1,134 @@
+// y = conv(x, w) + bias. For each chunk of y's columns and each panel, the block's 64 input rows are copied into a tile
+// that stays in L1, and each weight is then one broadcast and a few fused multiply-adds.
+#include "cpu/columns.h"
+#include "cpu/offsets.h"
+
+namespace maskedrl::cpu {
+namespace {
+
+// Vectors across a chunk: the tile is at most 16 KB, half of a small L1.
+constexpr int kWidth = std::min(64 / kLanes, 8);
+constexpr int kChunk = kWidth * kLanes;
+
+// Rows of y at once, V vectors wide. Rows are interleaved so that eight sums are in flight, to hide the FMA's latency.
+template <int V, int Rows>
+MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* values, const Vec* tile, Vec* y, Index pitch) {
+  Word word[Rows];
+  const float* weights[Rows];
+  Vec sums[Rows][V];
+  Index common = kBlock;
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) {
+    word[r] = words[r];
+    weights[r] = values;
+    values += __builtin_popcountll(word[r]);
+    common = std::min<Index>(common, values - weights[r]);
+#pragma GCC unroll 8
+    for (int v = 0; v < V; ++v) sums[r][v] = y[r * pitch + v];
+  }
+  const auto add = [&](int r, Index i) __attribute__((always_inline)) {
+    const Vec* x = tile + Index(__builtin_ctzll(word[r])) * V;
+    word[r] &= word[r] - 1;
+#pragma GCC unroll 8
+    for (int v = 0; v < V; ++v) sums[r][v] += weights[r][i] * x[v];
+  };
+  __builtin_prefetch(values + 512);
+  for (Index i = 0; i < common; ++i) {
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r) add(r, i);
+  }
+#pragma GCC unroll 4
+  for (int r = 0; r < Rows; ++r) {
+    for (Index i = common; word[r]; ++i) add(r, i);
+#pragma GCC unroll 8
+    for (int v = 0; v < V; ++v) y[r * pitch + v] = sums[r][v];
+  }
+  return values;
+}
+
+template <int V>
+__attribute__((noinline)) void accumulate(const Word* words, Index rows, const float* values, const Vec* tile, Vec* y,
+                                          Index pitch) {
+  constexpr int kRows = V <= 2 ? 4 : V <= 4 ? 2 : 1;
+  Index row = 0;
+  for (; row + kRows <= rows; row += kRows)
+    values = accumulate_rows<V, kRows>(words + row, values, tile, y + row * pitch, pitch);
+  for (; row < rows; ++row) values = accumulate_rows<V, 1>(words + row, values, tile, y + row * pitch, pitch);
+}
+
+// tile[channel][V] = `size` columns of x, after `lead` zeros and followed by zeros.
+template <int V>
+void fill_tile(Vec* tile, const float* x, Index pitch, int channels, Index lead, Index size) {
+  for (int c = 0; c < channels; ++c, x += pitch, tile += V) {
+    if (size == V * kLanes) {
+      for (int v = 0; v < V; ++v) tile[v] = load(x + v * kLanes);
+    } else if (lead == 0) {
+      load_row(tile, x, size);
+    } else {
+      tile[0] = tile[V - 1] = Vec{};
+      float* to = reinterpret_cast<float*>(tile) + lead;
+      for (Index i = 0; i < size; i += kLanes) store(to + i, load(x + i, lanes_left(size - i)), lanes_left(size - i));
+    }
+  }
+}
+
+}  // namespace
+
+template <class Isa>
+void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float, 3>& output) {
+  const Packed& weight = conv.weight;
+  const Plan plan(conv, output.size[2]);
+  const Matrix<const float> x(conv.x, plan.x_order);
+  const Matrix<float> y(output, plan.y_order);
+  const Index chunks = ceil_div(y.columns, kChunk), pitch = std::min<Index>(kWidth, ceil_div(y.columns, kLanes));
+  const int threads = threads_for(double(weight.capacity + x.columns) * chunks * pitch, conv.threads);
+
+  // Threads take rows first, so that each reads only its own weights, but enough of them to repay filling a tile.
+  // A part's sums should also stay in L2.
+  const Index by_rows = std::clamp<Index>(weight.outputs / (chunks < threads ? 16 : 128), 1, threads);
+  const Index parts = by_rows * ceil_div(weight.outputs, by_rows * 1024);
+  const Index items = parts * chunks, sums_size = ceil_div(weight.outputs, parts) * pitch;
+  Offsets offsets(weight, parts);
+  const Scratch all_sums(threads * sums_size * kLanes);
+
+  const auto compute = [&](Index part, Index chunk, Vec* sums) {
+    const Range rows = offsets.rows(part);
+    const Index width = std::min<Index>(kChunk, y.columns - chunk);
+    Vec tile[kBlock * kWidth];
+    for (Index r = 0; r < rows.size(); ++r) std::fill_n(sums + r * pitch, pitch, splat(bias ? bias[rows.begin + r] : 0));
+    for (Index tap = 0; tap < weight.taps; ++tap) {
+      const Run& run = plan.runs[tap];
+      const Overlap overlap(run.y, run.size, chunk, width);
+      const Index source = chunk + overlap.columns.begin - run.y + run.x;
+      with_constant<kWidth>(overlap.vectors, [&](auto v) {
+        for (Index block = 0; block < weight.blocks(); ++block) {
+          const Index panel = weight.panel(tap, block);
+          fill_tile<v>(tile, x.row(block * kBlock) + source, x.columns, weight.channels_in(block),
+                       overlap.columns.begin % kLanes, overlap.columns.size());
+          accumulate<v>(weight.bits + panel * weight.outputs + rows.begin, rows.size(),
+                        conv.values + offsets.start(panel, part), tile, sums + overlap.first_vector, pitch);
+        }
+      });
+    }
+    for (Index r = 0; r < rows.size(); ++r) store_row(y.row(rows.begin + r) + chunk, sums + r * pitch, width);
+  };
+
+#pragma omp parallel num_threads(threads)
+  {
+    x.synchronise();
+    if (offsets.count()) {
+#pragma omp for schedule(static)
+      for (int thread = 0; thread < threads; ++thread) {
+        const Range mine = share(items, thread, threads);
+        for (Index item = mine.begin; item < mine.end; ++item)
+          compute(item / chunks, item % chunks * kChunk, all_sums.vectors() + thread * sums_size);
+      }
+      y.synchronise();
+    }
+  }
+  offsets.check();
+}
+
+template void conv1d_forward(Target, const Conv1d&, const float*, const View<float, 3>&);
+
+}  // namespace maskedrl::cpu

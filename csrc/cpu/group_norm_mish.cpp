@@ -1,0 +1,141 @@
+// Each lane is one batch entry, so statistics need no sums across lanes.
+#include "cpu/group_norm_mish.h"
+
+#include "cpu/parallel.h"
+
+namespace maskedrl::cpu {
+namespace {
+
+// e^u = 2^n e^r with |r| <= ln(2) / 2, to about one unit in the last place. NaN stays NaN.
+MASKEDRL_INLINE Vec exp(Vec u) {
+  constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  const Vec rounded = u * 1.44269504f + kRound, n = rounded - kRound;
+  const Vec r = u - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact in products
+  Vec series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  return series * Vec((IntVec(rounded) - IntVec(splat(kRound)) + 127) << 23);
+}
+
+// mish(u) = u tanh(softplus(u)), and tanh(softplus(u)) = m / (m + 2) for m = e^u (e^u + 2).
+struct Mish {
+  Vec value, slope;
+
+  MASKEDRL_INLINE explicit Mish(Vec u) {
+    // Past these bounds the gate is 1, or 0, to float precision; within them nothing overflows or goes denormal.
+    const Vec bounded = u > 20.0f ? splat(20.0f) : u < -50.0f ? splat(-50.0f) : u;
+    const Vec e = exp(bounded), m = e * (e + 2.0f), inverse = 1.0f / (m + 2.0f), gate = m * inverse;
+    value = (u < -50.0f ? bounded : u) * gate;
+    slope = gate + 4.0f * bounded * (e * (e + 1.0f) * inverse) * inverse;
+  }
+};
+
+// One group, for up to kLanes batch entries.
+struct Slab {
+  Range channels;
+  Index length, batch, first;
+  int lanes;
+  const float* x;
+  Vec mean{}, scale{};  // scale = 1 / sqrt(variance + eps)
+
+  Slab(const GroupNormMish& norm, Index group, Index first)
+      : channels(share(norm.x.size[1], group, norm.groups)),
+        length(norm.x.size[2]),
+        batch(norm.x.size[0]),
+        first(first),
+        lanes(lanes_left(batch - first)),
+        x(norm.x.data) {
+    // Deviations from the first entry, and then from the mean, lose no digits to a large common offset.
+    const Vec origin = load(x + at(channels.begin, 0), lanes);
+    mean = origin + average([&](Vec value) { return value - origin; });
+    scale = 1.0f / sqrt(average([&](Vec value) { return (value - mean) * (value - mean); }) + norm.eps);
+  }
+
+  Index at(Index channel, Index position) const { return (channel * length + position) * batch + first; }
+  float count() const { return float(channels.size() * length); }
+  MASKEDRL_INLINE Vec normalised(Index offset) const { return (load(x + offset, lanes) - mean) * scale; }
+
+  // The same entries of a tensor with any strides.
+  MASKEDRL_INLINE Vec read(const View<const float, 3>& tensor, Index channel, Index position) const {
+    const float* from = tensor.data + first * tensor.stride[0] + channel * tensor.stride[1] + position * tensor.stride[2];
+    if (tensor.stride[0] == 1) return load(from, lanes);
+    Vec entries{};
+    for (int i = 0; i < lanes; ++i) entries[i] = from[i * tensor.stride[0]];
+    return entries;
+  }
+
+  // Short sums are independent of each other, which is faster and more exact than one long one.
+  template <class Term>
+  Vec average(Term term) const {
+    const Index rows = channels.size() * length;
+    const float* from = x + at(channels.begin, 0);
+    Vec total{};
+    for (Index start = 0; start < rows; start += 16) {
+      Vec part{};
+      for (Index row = start; row < std::min(start + 16, rows); ++row) part += term(load(from + row * batch, lanes));
+      total += part;
+    }
+    return total / count();
+  }
+};
+
+int threads_for(const GroupNormMish& norm) {
+  return threads_for(16.0 * norm.x.size[1] * norm.x.size[2] * ceil_div(norm.x.size[0], kLanes), norm.threads);
+}
+
+}  // namespace
+
+template <class Isa>
+void group_norm_mish_forward(Isa, const GroupNormMish& norm, const View<const float, 3>& addend, float* y) {
+#pragma omp parallel for collapse(2) schedule(static) num_threads(threads_for(norm))
+  for (Index group = 0; group < norm.groups; ++group) {
+    for (Index first = 0; first < norm.x.size[0]; first += kLanes) {
+      const Slab slab(norm, group, first);
+      for (Index c = slab.channels.begin; c < slab.channels.end; ++c) {
+        const float weight = norm.weight[c], bias = norm.bias[c];
+        for (Index l = 0; l < slab.length; ++l) {
+          const Vec value = Mish(slab.normalised(slab.at(c, l)) * weight + bias).value;
+          store(y + slab.at(c, l), addend ? value + slab.read(addend, c, l) : value, slab.lanes);
+        }
+      }
+    }
+  }
+}
+
+// With n the normalised input and dn its gradient: dx = scale * (dn - mean(dn) - n * mean(dn * n)).
+template <class Isa>
+void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const float, 3>& dy, const GroupNormMishGrads& grads) {
+#pragma omp parallel for schedule(static) num_threads(threads_for(norm))
+  for (Index group = 0; group < norm.groups; ++group) {
+    for (Index first = 0; first < norm.x.size[0]; first += kLanes) {
+      const Slab slab(norm, group, first);
+      Vec dn_total{}, dn_n_total{};
+      for (Index c = slab.channels.begin; c < slab.channels.end; ++c) {
+        const float weight = norm.weight[c], bias = norm.bias[c];
+        Vec dweight{}, dbias{}, dshift{};
+        for (Index l = 0; l < slab.length; ++l) {
+          const Vec n = slab.normalised(slab.at(c, l)), grad = slab.read(dy, c, l);
+          const Vec du = lane_numbers() < slab.lanes ? grad * Mish(n * weight + bias).slope : Vec{};
+          store(grads.dx + slab.at(c, l), du * weight, slab.lanes);
+          dweight += lane_numbers() < slab.lanes ? du * n : Vec{};
+          dbias += du;
+          dshift += grad;
+        }
+        dn_total += dbias * weight;
+        dn_n_total += dweight * weight;
+        grads.dweight[c] = (first ? grads.dweight[c] : 0) + sum(dweight);
+        grads.dbias[c] = (first ? grads.dbias[c] : 0) + sum(dbias);
+        if (grads.dshift) store(grads.dshift + c * slab.batch + first, dshift, slab.lanes);
+      }
+      const Vec dn_mean = dn_total / slab.count(), dn_n_mean = dn_n_total / slab.count();
+      for (Index at = slab.at(slab.channels.begin, 0); at < slab.at(slab.channels.end, 0); at += slab.batch) {
+        const Vec dn = load(grads.dx + at, slab.lanes);
+        store(grads.dx + at, slab.scale * (dn - dn_mean - slab.normalised(at) * dn_n_mean), slab.lanes);
+      }
+    }
+  }
+}
+
+template void group_norm_mish_forward(Target, const GroupNormMish&, const View<const float, 3>&, float*);
+template void group_norm_mish_backward(Target, const GroupNormMish&, const View<const float, 3>&, const GroupNormMishGrads&);
+
+}  // namespace maskedrl::cpu
