@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from maskedrl.nn import load as load
     from maskedrl.nn import save as save
     from maskedrl.nn import set_task as set_task
+    from maskedrl.nn import task_parameters as task_parameters
     from maskedrl.training import load_policy as load_policy
     from maskedrl.training import train as train
 
@@ -22,6 +23,7 @@ _FUNCTIONS = {
     "load": "nn",
     "save": "nn",
     "set_task": "nn",
+    "task_parameters": "nn",
     "load_policy": "training",
     "train": "training",
 }

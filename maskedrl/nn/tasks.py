@@ -1,0 +1,75 @@
+"""Choosing the task that a model runs and trains."""
+
+import operator
+from typing import TypeVar
+
+from torch import nn
+
+from maskedrl.errors import UserError
+from maskedrl.nn.host import TaskModule, adopt
+from maskedrl.nn.stores import check_num_tasks, keep_whole, stores
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def set_task(model: nn.Module, task: int) -> None:
+    """Make `task` the one that `model` runs and trains.
+
+    The other tasks' gradients are dropped, so that optimisers skip them.
+    """
+    task = check_task(model, task)
+    for host in hosts(model):
+        host._activate(task)
+
+
+def active_task(model: nn.Module) -> int:
+    """The task that `model` runs now."""
+    active = {host._task for host in hosts(model)}
+    if len(active) > 1:
+        raise UserError(f"parts of the model are on different tasks, {sorted(active)}; call set_task on it")
+    return active.pop()
+
+
+def count_tasks(model: nn.Module) -> int:
+    """How many tasks `model` holds."""
+    return min(host.num_tasks for host in hosts(model))
+
+
+def task_parameters(model: nn.Module, task: int) -> list[nn.Parameter]:
+    """The parameters that belong to `task` alone."""
+    task = check_task(model, task)
+    return [values for store in stores(model) if isinstance(values := store.values(task), nn.Parameter)]
+
+
+def per_task(module: Module, num_tasks: int) -> Module:
+    """Give each task a whole copy of every parameter and buffer that `module` itself holds, in place."""
+    check_num_tasks(num_tasks)
+    if isinstance(module, TaskModule):
+        raise UserError(f"this {type(module).__name__} already holds {module.num_tasks} tasks")
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    host = adopt(module, num_tasks)
+    for name, tensor in tensors:
+        keep_whole([(host, name)], tensor)
+    return module
+
+
+def hosts(model: nn.Module) -> list[TaskModule]:
+    found = [module for module in model.modules() if isinstance(module, TaskModule)]
+    if not found:
+        raise UserError(f"this {type(model).__name__} has no tasks; call maskedrl.convert on it first")
+    return found
+
+
+def check_task(model: nn.Module, task: int) -> int:
+    count = count_tasks(model)
+    if isinstance(task, bool) or not hasattr(task, "__index__") or not 0 <= task < count:
+        raise UserError(f"no task {task!r}: the model has tasks 0 to {count - 1}, and add_task makes more")
+    return operator.index(task)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile's and DistributedDataParallel's wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
