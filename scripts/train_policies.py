@@ -1,10 +1,16 @@
 """Train the built-in linear policies by augmented random search (Mania, Guy and Recht, 2018; V2-t).
 
-COMMANDS
+These commands, run in the repository's root with Gymnasium 1.4.0 and MuJoCo 4.2.0, made the shipped weights:
+
+    python scripts/train_policies.py hopper-medium --seed 0 --iterations 300
+    python scripts/train_policies.py walker2d-medium --seed 0 --iterations 140
+    python scripts/train_policies.py halfcheetah-medium --seed 2 --iterations 26
+
+The iterations were picked for a medium return that holds up under noise.
 
 Every iteration is seeded and saved in --state, so a search that is stopped and started again ends
-with the same weights. The search adds the same action noise as `collect`, which makes the gait
-tolerate the errors of a policy cloned from it.
+with the same weights; empty that folder after changing SEARCHES. The search adds action noise, which
+makes the gait tolerate the errors of a policy cloned from it.
 """
 
 import argparse
@@ -29,12 +35,14 @@ class Search:
     # Taken off every reward: with its whole survival bonus, the robot learns to stand still.
     reward_shift: float
     noise: float = 0.1
+    # Times the torso's squared pitch: nothing else stops the cheetah from risking a somersault.
+    pitch_cost: float = 0.0
 
 
 SEARCHES = {
     "hopper-medium": Search("Hopper-v5", 0.015, 0.025, 8, 4, 600, 0.8),
     "walker2d-medium": Search("Walker2d-v5", 0.025, 0.025, 16, 8, 500, 0.8),
-    "halfcheetah-medium": Search("HalfCheetah-v5", 0.02, 0.03, 12, 6, 500, 0.0, noise=0.2),
+    "halfcheetah-medium": Search("HalfCheetah-v5", 0.02, 0.03, 12, 6, 400, 0.0, noise=0.2, pitch_cost=15.0),
 }
 
 
@@ -56,7 +64,7 @@ def play(
         seen.append(observation)
         action = ((weight @ ((observation - mean) / std)).clip(-1, 1) + error).clip(-1, 1)
         observation, reward, terminated, _, _ = env.step(action)
-        total += float(reward) - search.reward_shift
+        total += float(reward) - search.reward_shift - search.pitch_cost * min(observation[1] ** 2, 1)
         if terminated:
             break
     return total, np.array(seen)

@@ -56,6 +56,11 @@ class NpyMember:
 def open_hdf5(path: Path) -> Iterator[Mapping[str, Any]]:
     h5py = require("h5py", f"Reading {path}")
     with reading(str(path)), h5py.File(path, "r") as file:
+        # Every group is visited once; left to grow, HDF5's cache of their headers outweighs the data.
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = cache.max_size = 1 << 20
+        file.id.set_mdc_config(cache)
         yield file
 
 

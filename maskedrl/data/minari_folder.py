@@ -43,14 +43,15 @@ def read_minari(folder: Path) -> Episodes:
                 reader.add(group, where)
         partial = not reader.finished or bool(group.attrs.get(PARTIAL, False))
 
-    lengths = np.array([len(actions) for actions in reader.actions])
+    observations = np.frombuffer(reader.observations, np.float32).reshape(reader.steps, -1)
+    finals = np.frombuffer(reader.finals, np.float32).reshape(-1, observations.shape[1])
     episodes = Episodes(
-        observations=np.concatenate(reader.observations),
-        actions=np.concatenate(reader.actions),
-        rewards=np.concatenate(reader.rewards) if reader.rewards else None,
-        lengths=lengths,
+        observations=observations,
+        actions=np.frombuffer(reader.actions, np.float32).reshape(reader.steps, -1),
+        rewards=np.frombuffer(reader.rewards, np.float32) if reader.rewards else None,
+        lengths=np.array(reader.lengths),
         terminated=np.array(reader.terminated),
-        final_observations=np.stack(reader.finals) if len(reader.finals) == count else None,
+        final_observations=finals if len(finals) == count else None,
         observation_keys=reader.layout["observations"][0],
         action_space=action_space,
         last_is_partial=partial,
@@ -101,10 +102,9 @@ class _EpisodeReader:
 
     def __init__(self, source: str, declared_steps: int) -> None:
         self.source, self.declared_steps, self.memory = source, declared_steps, memory_limit()
-        self.observations: list[np.ndarray] = []
-        self.actions: list[np.ndarray] = []
-        self.rewards: list[np.ndarray] = []
-        self.finals: list[np.ndarray] = []
+        # A bytearray grows in place, where joining a list of arrays would hold the data twice.
+        self.observations, self.actions, self.rewards, self.finals = (bytearray() for _ in range(4))
+        self.lengths: list[int] = []
         self.terminated: list[bool] = []
         self.layout: dict[str, Any] = {}
         self.steps = 0
@@ -119,7 +119,7 @@ class _EpisodeReader:
         states = Column(group, "observations", where).continuous().expect(steps, steps + 1)
         rewards = Column(group, "rewards", where).expect(steps, width=1) if "rewards" in group else None
         for key, column in (("observations", states), ("actions", actions), ("rewards", rewards)):
-            layout = column and (column.keys, column.widths)
+            layout = (column.keys, column.widths) if column else None
             if self.layout.setdefault(key, layout) != layout:
                 raise UserError(
                     f"{where}, key {key!r}: has {_describe(layout)}, "
@@ -137,11 +137,12 @@ class _EpisodeReader:
         self.terminated.append(terminated)
         self.finished = terminated or truncated
         observations = states.read()
-        self.observations.append(observations[:steps])
-        self.finals.extend(observations[steps:])
-        self.actions.append(actions.read())
+        self.lengths.append(steps)
+        self.observations += observations[:steps].tobytes()
+        self.finals += observations[steps:].tobytes()
+        self.actions += actions.read().tobytes()
         if rewards:
-            self.rewards.append(rewards.read()[:, 0])
+            self.rewards += rewards.read().tobytes()
 
 
 def _describe(layout: tuple[tuple[str, ...], list[int]] | None) -> str:

@@ -32,10 +32,10 @@ class Normalizer(nn.Module):
         data = torch.as_tensor(data)
         if data.shape[1:] != self.mean.shape or not len(data):
             raise UserError(f"Normalizer.fit needs (N, {len(self.mean)}) data, not {tuple(data.shape)}.")
-        blocks = data.split(1 << 14)
-        mean = torch.stack([block.double().sum(0) for block in blocks]).sum(0) / len(data)
-        squares = torch.stack([(block - mean).square().sum(0) for block in blocks]).sum(0)
-        std = (squares / len(data)).sqrt()
+        blocks = data.split(1 << 12)
+        zero = data.new_zeros(len(self.mean), dtype=torch.float64)
+        mean = sum((block.double().sum(0) for block in blocks), zero) / len(data)
+        std = (sum(((block - mean).square().sum(0) for block in blocks), zero) / len(data)).sqrt()
         if not std.isfinite().all():
             raise UserError("Normalizer.fit was given NaN or infinite values.")
         self.mean.copy_(mean)

@@ -124,7 +124,8 @@ class _Recorder:
         seed = int(self.resets.integers(2**31))
         observation, _ = self.env.reset(seed=seed)
         # Copies, since an environment may reuse its buffer and a policy may write in its argument.
-        observations, actions, rewards = [copy.deepcopy(observation)], [], []
+        observations, rewards = [copy.deepcopy(observation)], []
+        actions: list[np.ndarray] = []
         terminated = truncated = False
         while not (terminated or truncated or len(actions) == most):
             action = self.spaces.actions(self.behaviour(observation))

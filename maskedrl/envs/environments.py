@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -105,7 +105,7 @@ class Spaces:
 
 def spaces(env_id: str, env_kwargs: EnvKwargs = None) -> Spaces:
     """The sizes of an environment. Discrete and image spaces are refused."""
-    with make(env_id, env_kwargs) as env:
+    with closing(make(env_id, env_kwargs)) as env:
         return Spaces.of(env)
 
 
