@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "bindings/adam.h"
 #include "bindings/group_norm_mish.h"
+#include "bindings/nearest_code.h"
 #include "bindings/packed.h"
 #include "bindings/tensor.h"
 #include "cpu/isa.h"
@@ -15,6 +17,8 @@ PYBIND11_MODULE(_cpu, module) {
 
   bindings::bind_packed(module);
   bindings::bind_group_norm_mish(module);
+  bindings::bind_adam(module);
+  bindings::bind_nearest_code(module);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", [] { return cpu::instruction_sets()[cpu::active_instruction_set]; });
   module.def("use_instruction_set", [](const std::string& name) {

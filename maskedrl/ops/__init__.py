@@ -4,6 +4,7 @@ from maskedrl.ops import backend
 from maskedrl.ops.conv1d import ConvSpec, masked_conv1d, packed_conv1d, packed_linear
 from maskedrl.ops.expand import expand
 from maskedrl.ops.group_norm_mish import group_norm_mish
+from maskedrl.ops.nearest_code import nearest_code
 
 __all__ = [
     "ConvSpec",
@@ -11,6 +12,7 @@ __all__ = [
     "expand",
     "group_norm_mish",
     "masked_conv1d",
+    "nearest_code",
     "packed_conv1d",
     "packed_linear",
 ]

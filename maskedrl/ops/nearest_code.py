@@ -1,0 +1,60 @@
+"""The nearest code to each vector, without a distance matrix."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from maskedrl.errors import UserError
+from maskedrl.ops.backend import REFERENCE, select
+from maskedrl.ops.library import kernel
+
+# The reference holds this many differences at a time, or one row's if that is more.
+_CHUNK = 2**22
+
+
+def nearest_code(x: Tensor, codebook: Tensor) -> Tensor:
+    """argmin over k of |x - codebook[k]|^2: (..., D), (K, D) -> (...), or (G, N, D), (G, K, D) -> (G, N).
+
+    It matches a float64 search up to float32's rounding of the true distance, under autocast too. Ties go to
+    the lowest index. A code that holds NaN or infinity is never chosen, and a vector that does gets -1.
+    """
+    _check(x, codebook)
+    shape = x.shape[:-1]
+    if codebook.ndim == 2:
+        x, codebook = x.reshape(1, -1, x.shape[-1]), codebook[None]
+    x, codebook = x.detach(), codebook.detach()
+    backend = select("nearest_code", x.device)
+    if backend == REFERENCE or torch.float64 in (x.dtype, codebook.dtype):
+        return nearest_code_reference(x, codebook).view(shape)
+    return _nearest_code(backend, x.float().contiguous(), codebook.float().contiguous())[0].view(shape)
+
+
+def nearest_code_reference(x: Tensor, codebook: Tensor) -> Tensor:
+    """(G, N, D), (G, K, D) -> (G, N)."""
+    dtype = torch.float32 if x.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
+    codes, found = codebook.to(dtype)[:, None], []
+    for rows in x.split(max(1, _CHUNK // max(1, codebook.numel())), dim=1):
+        distances = (rows.to(dtype)[:, :, None] - codes).square().sum(-1)
+        least, index = distances.nan_to_num(math.inf, math.inf).min(-1)
+        found.append(index.where(least < math.inf, -1))
+    return torch.cat(found, dim=1)
+
+
+@kernel("nearest_code", "Tensor x, Tensor codebook")
+def _nearest_code(x: Tensor, codebook: Tensor) -> tuple[Tensor]:
+    return (x.new_empty(x.shape[:2], dtype=torch.int64),)
+
+
+def _check(x: Tensor, codebook: Tensor) -> None:
+    single = codebook.ndim == 2 and x.ndim > 0
+    batched = codebook.ndim == x.ndim == 3 and codebook.shape[0] == x.shape[0]
+    if not (single or batched) or x.shape[-1] != codebook.shape[-1] or 0 in codebook.shape[-2:]:
+        raise UserError(
+            "nearest_code takes shapes (..., D) and (K, D), or (G, N, D) and (G, K, D), "
+            f"with K and D positive; got {tuple(x.shape)} and {tuple(codebook.shape)}"
+        )
+    if not (x.is_floating_point() and codebook.is_floating_point()):
+        raise UserError(f"nearest_code takes floating-point tensors, not {x.dtype} and {codebook.dtype}")
+    if x.device != codebook.device:
+        raise UserError(f"x is on {x.device} and the codebook on {codebook.device}; move them to one device")
