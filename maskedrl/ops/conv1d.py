@@ -28,6 +28,7 @@ class ConvSpec:
     dilation: int = 1
     groups: int = 1
     output_padding: int = 0
+    linear: bool = False
 
     @classmethod
     def of(
@@ -109,7 +110,7 @@ def packed_linear(
     x: Tensor, values: Tensor, bits: Tensor, bias: Tensor | None, layout: Layout, batch_last: bool = False
 ) -> Tensor:
     """(..., C) to (..., O): a convolution with one tap on sequences of length 1."""
-    spec = ConvSpec(Layout((layout.outputs, layout.inputs, 1)))
+    spec = ConvSpec(Layout((layout.outputs, layout.inputs, 1)), linear=True)
     rows = x.reshape(-1, x.shape[-1], 1) if x.dim() and x.numel() else None
     if rows is None or (backend := _backend(rows, values, spec)) == REFERENCE:
         weight = expand(values, bits, layout)
@@ -188,8 +189,10 @@ def _backward(
     )
 
 
-def _geometry(spec: ConvSpec) -> tuple[int, int, int, bool]:
-    return spec.stride, spec.padding[0], spec.dilation, spec.layout.transposed
+def _geometry(spec: ConvSpec, backend: str) -> tuple[int, int, int, bool]:
+    # A Linear has no dilation, which tells the GPU kernels to follow the TF32 flag for matrix products.
+    dilation = 0 if spec.linear and backend == "triton" else spec.dilation
+    return spec.stride, spec.padding[0], dilation, spec.layout.transposed
 
 
 def _convolve(
@@ -202,7 +205,7 @@ def _convolve(
     backend: str,
 ) -> Tensor:
     return _forward(
-        backend, x, values, bits, bias, *_geometry(spec), spec.output_length(x.shape[2]), batch_last
+        backend, x, values, bits, bias, *_geometry(spec, backend), spec.output_length(x.shape[2]), batch_last
     )[0]
 
 
@@ -230,7 +233,7 @@ class _PackedConv1d(torch.autograd.Function):
             weight = expand(values, bits, ctx.spec.layout).to(x.dtype)
             y = conv1d_reference(x, weight, None if bias is None else bias.to(x.dtype), ctx.spec)
             return *differentiable_grads(y, dy, (x, values, bias), needed), None, None, None, None
-        grads = _backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec), needed)
+        grads = _backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec, ctx.backend), needed)
         return (
             *(grad if need else None for grad, need in zip(grads, needed, strict=True)),
             None,

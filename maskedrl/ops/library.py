@@ -27,10 +27,14 @@ def kernel(name: str, arguments: str) -> Callable[[Kernel], Kernel]:
             launch(backend, name, *args, *outputs)
             return outputs
 
+        def run_compiled(backend: str, *args: Any) -> tuple[Tensor, ...]:
+            # Compiled code refills its buffers without raising their version. New aliases match nothing in a cache.
+            return run(backend, *(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+
         _LIBRARY.define(
             f"{name}(str backend, {arguments}) -> Tensor[]", tags=(torch.Tag.needs_exact_strides,)
         )
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, run_compiled, "CompositeExplicitAutograd")
         torch.library.register_fake(f"maskedrl::{name}", lambda _, *args: list(allocate(*args)), lib=_LIBRARY)
         registered = getattr(torch.ops.maskedrl, name).default
 
