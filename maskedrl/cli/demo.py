@@ -1,0 +1,47 @@
+"""`demo`: the whole job, from collecting data to a table of scores, with no download."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from maskedrl.cli.commands import collect_command, train_command
+from maskedrl.envs import BUILTIN_POLICIES
+from maskedrl.training import load_config
+from maskedrl.training.run import unused_folder
+from maskedrl.training.seeds import derive_seed
+from maskedrl.training.settings import find_device
+
+POLICIES = {name: f"{name}-medium" for name in ("hopper", "walker2d", "halfcheetah")}
+SETTINGS = {"preset": "small", "steps": 4000, "episodes": 8}
+DATA_FOLDER = "demo-data"
+DATA_PER_UPDATE, LEAST_DATA, MOST_DATA = 10, 500, 100_000
+
+
+def demo_command(out: str = "runs/demo", **overrides: Any) -> None:
+    folder = _beside_earlier_demos(Path(out).expanduser())
+    tasks = [
+        {"name": name, "data": folder / DATA_FOLDER / policy, "env": BUILTIN_POLICIES[policy].env_id}
+        for name, policy in POLICIES.items()
+    ]
+    config = load_config({**SETTINGS, "tasks": tasks}, **overrides)
+    # `train` checks these too, but only after the data has been collected.
+    find_device(config.device)
+    unused_folder(folder, config)
+
+    print("Collecting data", flush=True)
+    steps = min(max(DATA_PER_UPDATE * config.steps, LEAST_DATA), MOST_DATA)
+    for name, policy in POLICIES.items():
+        seed = derive_seed(config.seed, name, "data")
+        collect_command(policy, str(folder / DATA_FOLDER / policy), steps=steps, seed=seed)
+    train_command(config, str(folder))
+
+
+def _beside_earlier_demos(folder: Path) -> Path:
+    """`folder`, or if a demo has run there, the first of folder-2, folder-3, ... that is free."""
+    if not (folder / DATA_FOLDER).is_dir():
+        return folder
+    named = folder if folder.name not in ("", "..") else folder.resolve()
+    candidates = (named.with_name(f"{named.name}-{number}") for number in itertools.count(2))
+    free = next(candidate for candidate in candidates if not candidate.exists())
+    print(f"{folder} holds an earlier demo, so this one goes in {free}")
+    return free

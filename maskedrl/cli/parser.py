@@ -1,0 +1,71 @@
+"""Arguments and exit status. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from maskedrl import __version__
+from maskedrl.errors import UserError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="maskedrl", description="Continual offline RL: one network, task after task, nothing forgotten."
+    )
+    parser.add_argument("--version", action="version", version=f"maskedrl {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose)
+        added.set_defaults(handler=f"maskedrl.cli.{module}:{name}_command")
+        return added
+
+    demo = command("demo", "demo", "collect data, then learn Hopper, Walker2d and HalfCheetah in turn")
+    demo.add_argument("--out", metavar="DIR", help="default: runs/demo; a repeated demo goes to DIR-2, ...")
+    demo.add_argument(
+        "--steps", type=int, metavar="N", help="diffuser updates per task; all else scales with it"
+    )
+
+    train = command("train", "commands", "learn the tasks of a config file in turn")
+    train.add_argument("config", metavar="CONFIG", help="a TOML file")
+    train.add_argument("--out", metavar="DIR", required=True, help="a new folder for the run")
+
+    evaluate = command("eval", "commands", "play every learned task of a run")
+    evaluate.add_argument("run", metavar="DIR", help="a folder that train or demo wrote")
+
+    for each in (demo, train, evaluate):
+        each.add_argument("--episodes", type=int, metavar="N", help="evaluation episodes per task")
+        each.add_argument("--seed", type=int, metavar="N", help="replaces the configured seed")
+        each.add_argument("--device", help="cpu, cuda or cuda:N")
+
+    collect = command("collect", "commands", "record a policy as a Minari dataset")
+    collect.add_argument(
+        "policy",
+        metavar="POLICY",
+        help="hopper-medium, walker2d-medium, halfcheetah-medium or MODULE:FUNCTION",
+    )
+    collect.add_argument("--out", metavar="DIR", required=True, help="a new folder for the dataset")
+    collect.add_argument("--env", metavar="ID", help="a Gymnasium id; a built-in policy has its own")
+    collect.add_argument("--env-kwargs", metavar="JSON", help="the environment's arguments, as an object")
+    collect.add_argument("--steps", type=int, metavar="N", default=100_000, help="default: %(default)s")
+    collect.add_argument("--noise", type=float, metavar="STD", help="Gaussian noise added to the actions")
+    collect.add_argument("--seed", type=int, metavar="N", default=0, help="default: %(default)s")
+
+    command("info", "info", "show versions, devices and the back end of each operator")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 2 after a mistake of the user's, and 130 after Ctrl-C."""
+    options = vars(build_parser().parse_args(argv))
+    try:
+        handler = pkgutil.resolve_name(options.pop("handler"))
+        handler(**{key: value for key, value in options.items() if value is not None})
+    except UserError as error:
+        print(f"maskedrl: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("maskedrl: interrupted", file=sys.stderr)
+        return 130
+    return 0

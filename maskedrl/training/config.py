@@ -1,0 +1,86 @@
+"""The settings that every method shares. Each method adds its own in a subclass of `Config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+
+Natural = Annotated[int, Field(ge=0, strict=True)]
+Count = Annotated[int, Field(ge=1, strict=True)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+NonNegative = Annotated[float, Field(ge=0, strict=True)]
+Fraction = Annotated[float, Field(ge=0, le=1, strict=True)]
+
+
+class Section(BaseModel):
+    """A table of settings: immutable, with no unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class TaskConfig(Section):
+    """One task: its data and, for roll-outs, its Gymnasium environment."""
+
+    name: str
+    data: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)]
+    env: str | None = None
+    env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    steps: Count | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _printable(cls, name: str) -> str:
+        if not name or not name.isprintable() or name != name.strip():
+            raise ValueError(f"a name must be printable text with no space at either end, not {name!r}")
+        return name
+
+    @model_validator(mode="after")
+    def _kwargs_need_env(self) -> "TaskConfig":
+        if self.env_kwargs and self.env is None:
+            raise ValueError("env_kwargs is given without env")
+        return self
+
+
+class Config(Section):
+    """A run's settings. A value comes from the user, else from the preset, else from its field."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    method: str
+    preset: Literal["small", "paper"] = "small"
+    seed: Natural = 0
+    device: str = "cpu"
+    steps: Count
+    episodes: Natural = 10
+    tasks: tuple[TaskConfig, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {**cls.presets.get(str(given.get("preset", "small")), {}), **cls.implied(given), **given}
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Defaults that follow from what the user gave."""
+        return {}
+
+    @field_validator("tasks")
+    @classmethod
+    def _distinct(cls, tasks: tuple[TaskConfig, ...]) -> tuple[TaskConfig, ...]:
+        names = [task.name for task in tasks]
+        if not names:
+            raise ValueError("at least one [[tasks]] entry is needed")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two tasks are named {repeated[0]!r}; give each its own name")
+        return tasks

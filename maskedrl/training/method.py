@@ -1,0 +1,84 @@
+"""What a method gives the continual loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from safetensors.torch import load_model, save_model
+from torch import Tensor, nn
+
+from maskedrl.data import Episodes
+from maskedrl.training.config import Config
+from maskedrl.training.tasks import TaskInfo
+
+
+@dataclass(frozen=True)
+class Phase:
+    """`steps` updates of `parameters` by Adam, at a rate that falls along a cosine to `lr * lr_decay`.
+
+    `loss` draws a batch with the generator that it is given. It and `after_update` are replayed as a CUDA
+    graph, so they keep their state in device tensors and never read a value back. With `ema_decay`, the
+    weights that the phase leaves are the moving average.
+    """
+
+    name: str
+    steps: int
+    parameters: Sequence[nn.Parameter]
+    loss: Callable[[torch.Generator], Tensor]
+    lr: float
+    lr_decay: float = 1.0
+    max_grad_norm: float | None = None
+    ema_decay: float | None = None
+    ema_every: int = 1
+    after_update: Callable[[], object] | None = None
+
+
+class Actor(ABC):
+    """One task's controller, on device tensors in the environment's own units."""
+
+    @abstractmethod
+    def __call__(self, observation: Tensor, reward: Tensor, generator: torch.Generator) -> Tensor:
+        """(B, obs_dim) and the previous step's rewards (B,) -> (B, act_dim). Replayed as a CUDA graph."""
+
+    def reset(self) -> None:  # noqa: B027
+        """Clear, in place, whatever is remembered of the episode."""
+
+
+class Method(nn.Module, ABC):
+    """A learner for a sequence of tasks. Its `state_dict` holds all that acting needs."""
+
+    config_class: ClassVar[type[Config]]
+    learned: Tensor
+
+    def __init__(self, config: Config, tasks: Sequence[TaskInfo]) -> None:
+        """Build the networks on the CPU, raising `UserError` if the settings do not suit the tasks."""
+        super().__init__()
+        self.tasks = list(tasks)
+        # The number of finished tasks. It is saved with the weights so that the two cannot disagree.
+        self.register_buffer("learned", torch.tensor(0))
+
+    @property
+    def device(self) -> torch.device:
+        return self.learned.device
+
+    def save(self, path: Path) -> None:
+        """A method with masked layers uses `maskedrl.save` and `load` instead, which check the masks."""
+        save_model(self, str(path))
+
+    def load(self, path: Path) -> None:
+        load_model(self, path)
+
+    @classmethod
+    def check(cls, episodes: Episodes) -> None:
+        """Raise `UserError` if this data cannot be learned from. Called for all tasks before training."""
+
+    @abstractmethod
+    def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:
+        """Learn one task. The loop runs each phase to its end before it asks for the next."""
+
+    @abstractmethod
+    def actor(self, task: int) -> Actor:
+        """A controller for a learned task, valid until the next call of `actor` or `phases`."""

@@ -1,0 +1,103 @@
+"""From a file or a mapping to a checked `Config`, and the method that it names."""
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from maskedrl.data.sources import MINARI_PREFIX
+from maskedrl.errors import UserError
+from maskedrl.training.config import Config, TaskConfig
+from maskedrl.training.method import Method
+from maskedrl.training.vqcd import VQCD
+
+METHODS: dict[str, type[Method]] = {"vqcd": VQCD}
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_config(source: ConfigSource, **overrides: Any) -> Config:
+    """Check settings and resolve them: the preset is filled in, and data paths become absolute.
+
+    A file is TOML, or the config.json of a run, and its paths are relative to it. Other paths are relative
+    to the current folder. `overrides` replace top-level settings.
+    """
+    where, folder = "config", Path()
+    if isinstance(source, Config):
+        given = {"method": source.method, **source.model_dump(exclude_unset=True)}
+    elif isinstance(source, Mapping):
+        given = dict(source)
+    else:
+        path = Path(source).expanduser()
+        where, folder, given = str(path), path.parent, _read(path)
+    given |= overrides
+
+    method = str(given.get("method", "vqcd"))
+    if method not in METHODS:
+        raise UserError(f"{where}: unknown method {method!r}.{nearest(method, METHODS)}")
+    config_class = METHODS[method].config_class
+    try:
+        config = config_class.model_validate(given)
+    except ValidationError as error:
+        problems = " ".join(_explain(problem, config_class) for problem in error.errors())
+        raise UserError(f"{where}: {problems}") from None
+    return config.model_copy(update={"tasks": tuple(_anchored(task, folder) for task in config.tasks)})
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    """The device called `name`, if this machine has it."""
+    gpus = [] if str(name) == "cpu" else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    if str(name) not in ["cpu", *gpus, *(["cuda"] if gpus else [])]:
+        raise UserError(
+            f"The device {str(name)!r} is not available; torch finds {', '.join(['cpu', *gpus])}."
+        )
+    return torch.device(name)
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice most like `word`, or else all of them."""
+    if close := difflib.get_close_matches(word, choices := list(choices), n=1):
+        return f" Did you mean {close[0]!r}?"
+    return f" Choose from {', '.join(choices)}."
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return dict(json.loads(text)) if path.suffix == ".json" else tomllib.loads(text)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it with that encoding.") from error
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} is not a valid config file: {error}") from error
+
+
+def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
+    location = problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    match problem["type"]:
+        case "extra_forbidden" if len(location) > 1 and location[-1] in config_class.model_fields:
+            return f"{key}: this is a setting of the run. Put it above the first [[tasks]]."
+        case "extra_forbidden":
+            known = (TaskConfig if len(location) > 1 else config_class).model_fields
+            return f"{key}: unknown key.{nearest(location[-1], known)}"
+        case "missing":
+            return f"{key}: this key is required."
+        case "value_error":
+            return f"{key}: {problem['ctx']['error']}.".lstrip(": ")
+        case "tuple_type":
+            return f"{key}: must be a list, not {problem['input']!r}."
+    return f"{key}: {problem['msg']}, not {problem['input']!r}."
+
+
+def _anchored(task: TaskConfig, folder: Path) -> TaskConfig:
+    if task.data.startswith(MINARI_PREFIX):
+        return task
+    return task.model_copy(update={"data": str((folder / Path(task.data).expanduser()).resolve())})

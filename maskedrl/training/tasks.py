@@ -1,0 +1,41 @@
+"""Reading each task's data and checking it against its environment."""
+
+import numpy as np
+
+from maskedrl import data, envs
+from maskedrl.errors import UserError
+from maskedrl.training.config import Section, TaskConfig
+
+
+class TaskInfo(Section):
+    """What a run keeps of a task's data, so that acting never opens it again."""
+
+    name: str
+    obs_dim: int
+    act_dim: int
+    observation_keys: tuple[str, ...]
+    action_low: tuple[float, ...]
+    action_high: tuple[float, ...]
+    data_return: float | None  # the data's mean return; None without rewards
+
+
+def open_task(task: TaskConfig) -> tuple[TaskInfo, data.Episodes]:
+    episodes = data.load(task.data)
+    low, high = episodes.action_low, episodes.action_high
+    if task.env is not None:
+        spaces = envs.spaces(task.env, task.env_kwargs)
+        spaces.check(episodes)
+        if spaces.time_limit is None:
+            raise UserError(f"{task.env} has no time limit. Set max_episode_steps in env_kwargs.")
+        # Recorded actions may lie outside the action space.
+        low, high = np.clip([low, high], spaces.action_low, spaces.action_high)
+    info = TaskInfo(
+        name=task.name,
+        obs_dim=episodes.obs_dim,
+        act_dim=episodes.act_dim,
+        observation_keys=episodes.observation_keys,
+        action_low=low.tolist(),
+        action_high=high.tolist(),
+        data_return=episodes.mean_return,
+    )
+    return info, episodes

@@ -1,0 +1,89 @@
+"""VQ-CD's settings and presets."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from maskedrl.training.config import Config, Count, Fraction, NonNegative, Positive
+
+SMALL = {
+    "steps": 10_000,
+    "base": 64,
+    "mults": (1, 2),
+    "target": "clean",
+    "lr": 2e-3,
+    "lr_decay": 0.01,
+    "max_grad_norm": 1.0,
+    "ema_decay": 0.9,
+    "temperature": 0.5,
+    "align_ratio": 0.4,
+    "inverse_ratio": 0.4,
+    "mlp_batch_size": 256,
+    "hidden": 128,
+}
+
+
+class VQCDConfig(Config):
+    """Vector-Quantized Continual Diffuser (Hu et al., "Solving Continual Offline RL through Selective
+    Weights Activation on Aligned Spaces").
+
+    The fields' own values are the preset `paper`: Table 3 wherever it has the setting.
+    """
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"small": SMALL}
+
+    method: Literal["vqcd"] = "vqcd"
+    steps: Count = 500_000
+
+    # Space alignment (Equation 2) and inverse dynamics
+    alignment: Literal["vq", "none"] = "vq"
+    codes: Count = 512
+    code_dim: Count = 2
+    state_latents: Count = 10
+    action_latents: Count = 5
+    commitment: NonNegative = 0.25
+    max_sq_norm: Positive = 3.0
+    hidden: Count = 256
+    mlp_batch_size: Count = 32
+    mlp_lr: Positive = 1e-3
+    mlp_lr_decay: Fraction = 0.1
+    align_ratio: Positive = 1.0
+    inverse_ratio: Positive = 1.0
+    inverse_noise: NonNegative = 0.0
+
+    # The diffuser (Equations 1 and 3)
+    base: Count = 128
+    mults: tuple[Count, ...] = Field((1, 4, 8), min_length=1)
+    horizon: Count = Field(8, ge=2)
+    diffusion_steps: Count = 200
+    target: Literal["noise", "clean"] = "noise"
+    condition_dropout: Fraction = Field(0.25, lt=1)
+    discount: Fraction = 0.99
+    batch_size: Count = 32
+    lr: Positive = 3e-4
+    lr_decay: Fraction = 1.0
+    max_grad_norm: NonNegative = 0.0
+    ema_decay: Fraction = Field(0.995, lt=1)
+    ema_every: Count = 10
+
+    # Acting
+    sampler: Literal["ddim", "ddpm"] = "ddim"
+    sampling_steps: Count = 10
+    target_return: NonNegative = 0.95
+    guidance: NonNegative = 1.2
+    temperature: NonNegative = 1.0
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if given.get("sampler") != "ddpm":
+            return {}
+        return {"sampling_steps": given.get("diffusion_steps", cls.model_fields["diffusion_steps"].default)}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.sampling_steps > self.diffusion_steps:
+            raise ValueError(f"sampling_steps must be at most diffusion_steps ({self.diffusion_steps})")
+        if self.condition_dropout == 0 and self.guidance != 1:
+            raise ValueError("with condition_dropout = 0 no unconditioned model is learned; set guidance = 1")
+        return self

@@ -1,0 +1,95 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import maskedrl
+from maskedrl.cli import demo, main
+from maskedrl.envs import BUILTIN_POLICIES
+
+CONFIG = """
+steps = 4
+base = 16
+mults = [1]
+sampling_steps = 1
+
+[[tasks]]
+name = "hopper"
+data = "my data; 100%"
+env = "Hopper-v5"
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        assert main(arguments) == status
+        out, err = capsys.readouterr()
+        if status == 0:
+            assert err == ""
+        else:
+            assert err.startswith("maskedrl: error: ")
+            assert err.count("\n") == 1
+        return out + err
+
+    return run
+
+
+def test_collect_train_eval(run, tmp_path):
+    assert "200 steps" in run("collect", "hopper-medium", "--out", "my data; 100%", "--steps", "200")
+    (tmp_path / "a.toml").write_text(CONFIG)
+    trained = run("train", "a.toml", "--out", "run", "--episodes", "2", "--seed", "3")
+    score = json.loads((tmp_path / "run" / "results.json").read_text())["stages"][0]["scores"]["hopper"]
+    assert len(score["returns"]) == 2
+    table = run("eval", "run")
+    assert table.splitlines()[1].split()[:2] == ["hopper", f"{score['mean_return']:.1f}"]
+    assert table in trained
+    assert "never overwritten" in run("train", "a.toml", "--out", "run", status=2)
+
+
+def test_the_demo_twice(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "SETTINGS", demo.SETTINGS | {"base": 16, "mults": [1], "sampling_steps": 1})
+    printed = run("demo", "--steps", "3", "--episodes", "1")
+    header, hopper, _, cheetah = printed.split("Mean return\n")[1].splitlines()[:4]
+    assert header.split()[2::2] == ["hopper", "walker2d", "halfcheetah"]
+    assert len(set(hopper.split()[1:4])) == 1
+    assert cheetah.split()[:3] == ["halfcheetah", "-", "-"]
+
+    first = tmp_path / "runs" / "demo"
+    before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
+    assert "demo-2" in run("demo", "--steps", "1", "--episodes", "0")
+    assert before == {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
+    assert maskedrl.load_policy("runs/demo-2", task="walker2d").act([0.0] * 17).shape == (6,)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "missing.toml", "--out", "run"], "Cannot read missing.toml"),
+        (["eval", "."], "is not a run"),
+        (["demo", "--steps", "0"], "steps"),
+        (["demo", "--device", "cuda:99"], "not available"),
+        (["demo", "--out", "."], "never overwritten"),
+        (["collect", "hopper", "--out", "data"], "Unknown policy"),
+        (["collect", "hopper-medium", "--out", "data", "--env-kwargs", "[1]"], "JSON object"),
+    ],
+)
+def test_a_mistake_prints_one_line_and_writes_nothing(run, tmp_path, arguments, message):
+    (tmp_path / "notes.txt").touch()
+    assert message in run(*arguments, status=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_info(run):
+    assert maskedrl.ops.backend.describe() in run("info")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "maskedrl", "collect", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not {"torch", "numpy", "pydantic"} & set(done.stderr.split())
+    assert all(name in "".join(done.stdout.split()) for name in BUILTIN_POLICIES)

@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import maskedrl
+from maskedrl.errors import UserError
+from maskedrl.training import METHODS, Run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def copy(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_folder(trained):
+    assert sorted(contents(trained)) == ["config.json", "results.json", "run.json", "weights.safetensors"]
+    config = json.loads((trained / "config.json").read_text())
+    assert (config["method"], config["steps"], config["discount"]) == ("vqcd", 10, 0.99)
+
+
+def test_nothing_is_overwritten(tiny, copy, tmp_path):
+    before = contents(copy)
+    for out in (copy, tmp_path, copy / "run.json"):
+        with pytest.raises(UserError, match="never overwritten"):
+            maskedrl.train(tiny(), out)
+    with pytest.raises(UserError, match="Cannot write"):
+        maskedrl.train(tiny(), copy / "run.json" / "below")
+    assert contents(copy) == before
+
+
+def test_a_failed_save_leaves_the_last_one_whole(copy, monkeypatch):
+    def fill_the_disk(model, path):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    run, before = Run.open(copy), contents(copy)
+    monkeypatch.setattr(METHODS["vqcd"], "save", fill_the_disk)
+    with pytest.raises(UserError, match="No space left"):
+        run.save_weights(run.model())
+    assert contents(copy) == before
+
+
+def test_a_moved_run_acts_without_its_data(trained, copy):
+    tasks = [task | {"data": "gone.npz"} for task in json.loads((copy / "config.json").read_text())["tasks"]]
+    edit(copy / "config.json", tasks=tasks, device="cuda:7")
+    (copy / "results.json").unlink()
+    moved, original = (maskedrl.load_policy(run, "../filed").act(np.ones(5)) for run in (copy, trained))
+    assert np.array_equal(moved, original)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: (run / "run.json").unlink(), "is not a run"),
+        (lambda run: (run / "run.json").write_text("{"), "damaged"),
+        (lambda run: edit(run / "run.json", format=2), "has format 2"),
+        (lambda run: edit(run / "config.json", tasks=[{"name": "x", "data": "x"}]), "different tasks"),
+        (lambda run: edit(run / "config.json", hidden=24), "weights.safetensors"),
+        (lambda run: (run / "weights.safetensors").unlink(), "first task has not finished"),
+        (lambda run: (run / "weights.safetensors").write_bytes(b"cut"), "weights.safetensors"),
+    ],
+)
+def test_damaged_runs_are_refused(copy, damage, message):
+    damage(copy)
+    with pytest.raises(UserError, match=message):
+        maskedrl.load_policy(copy, "swing")
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [("swign", "Did you mean 'swing'"), (3, "no task 3"), (-1, "no task"), (None, "Name one")],
+)
+def test_unknown_tasks(trained, task, message):
+    with pytest.raises(UserError, match=message):
+        maskedrl.load_policy(trained, task)
+
+
+def test_evaluation_options(trained):
+    run, before = Run.open(trained), contents(trained)
+    assert len(run.evaluate(episodes=3)["swing"]["returns"]) == 3
+    assert run.evaluate(seed=4) != run.evaluate()
+    with pytest.raises(UserError, match="nothing to play"):
+        run.evaluate(episodes=0)
+    assert contents(trained) == before
+
+
+def test_assembled_weights_are_the_sum_of_the_tasks(trained):
+    denoiser = Run.open(trained).model().denoiser
+    weights, owners = maskedrl.assemble(denoiser)
+    exported = [maskedrl.export(denoiser, task).state_dict() for task in range(3)]
+    shared = [name for name in owners if set(owners[name].unique().tolist()) >= {0, 1, 2}]
+    assert shared
+    for name in shared:
+        assert torch.equal(weights[name], sum(state[name] for state in exported))
