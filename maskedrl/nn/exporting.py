@@ -1,7 +1,6 @@
 """From packed tasks back to dense weights."""
 
 import copy
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,18 +19,15 @@ def export(model: nn.Module, task: int | None = None) -> nn.Module:
     plain = copy.deepcopy(model, _copy_memo(model))
     dense = {store.slot: like(store.values(task), store.dense(task)) for store in stores(plain)}
     for host in hosts(plain):
-        disown(host, {name: dense[slot] for name, slot in host._slots.items()})
+        disown(host, {name: dense[slot] for name, slot in host._task_slots.items()})
     return plain
 
 
 def _copy_memo(model: nn.Module) -> dict[int, Any]:
     """Spares deepcopy the tasks' tensors, which an export drops, and the graph that weight_norm leaves."""
-    memo: dict[int, Any] = {}
-    for host in hosts(model):
-        keys = tuple(f"_{name}{suffix}" for name in host._slots for suffix in ("", "_bits"))
-        for key, tensor in chain(host._parameters.items(), host._buffers.items()):
-            if key.startswith(("task", "base_", "initial_")) and key.endswith(keys):
-                memo[id(tensor)] = tensor
+    memo = {
+        id(tensor): tensor for host in hosts(model) for tensor in map(host._stored_tensor, host._task_keys())
+    }
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:

@@ -44,7 +44,11 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise UserError(
             f"{path} does not fit this model: {problem}. Build and convert it as the saved one was"
         )
-    model.load_state_dict(state)
+    # The model's own dictionary carries the modules' versions, without which some expect an older set of
+    # keys.
+    current = model.state_dict()
+    current.update(state)
+    model.load_state_dict(current)
     set_task(model, header["active"])
 
 

@@ -4,18 +4,21 @@ For a tensor `weight` the module registers
 
     task0_weight, task1_weight, ...   each task's whole copy, or its packed values
     task0_weight_bits, ...            each task's mask, if packed
-    base_weight                       frozen weights that every task's values are added to, if any
-    initial_weight                    what a new task starts from: the tensor or, if packed, its RMS
+    task_base_weight                  frozen weights that every task's values are added to, if any
+    task_initial_weight               what a new task starts from: the tensor or, if packed, its RMS
+    task_trained_weight               the last task trained, if later tasks read earlier ones
 
 They sit on the module itself, because children would be called by containers such as nn.Sequential.
 """
 
+import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +27,7 @@ from torch.compiler import is_dynamo_compiling
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout
-from maskedrl.nn.weight import DenseWeight
+from maskedrl.nn.weight import DenseWeight, Source
 from maskedrl.ops import expand
 
 
@@ -37,125 +40,158 @@ class Slot:
     live_taps: tuple[int, ...] | None = None
     pretrained: bool = False
     read_earlier: bool = False
+    # The fraction of the weights that a task added later gets by default.
+    share: float = 0.0
     # Counts the changes of masks and of the number of tasks, for those who keep something that depends on
     # them.
     revision: int = 0
     # The newest task and its tensor, for the other modules of a tie to pick up.
-    newest: tuple[int, Tensor] | None = field(default=None, repr=False)
+    newest: tuple[int, Tensor | None] | None = field(default=None, repr=False)
+
+
+class Registry:
+    """Every live TaskModule, for hooks that are handed only parameters."""
+
+    hosts: ClassVar["WeakValueDictionary[int, TaskModule]"] = WeakValueDictionary()
+    # Goes up whenever the answer to "whose parameter is this, and is it active?" may have changed.
+    changes = 0
 
 
 class TaskModule(nn.Module):
     """Mixed in before a module's own class."""
 
-    num_tasks: int
-    _stock: ClassVar[type[nn.Module]]
-    _slots: dict[str, Slot] = {}  # noqa: RUF012 (replaced on adoption, never changed in place)
-    _task: int
-    _prefix: str
-    # Compiled code reads these aliases, since it would compile again for each `_prefix`. Eager code looks the
-    # tensors up, so that torch.func.functional_call can stand in for them.
-    _bound: dict[str, Any]
-    _earlier: dict[str, list[tuple[Tensor, int]]]
+    _task_attributes: ClassVar[tuple[str, ...]] = (
+        "_task_count",
+        "_task_slots",
+        "_shared_frozen",
+        "_active_task",
+        "_task_prefix",
+        "_task_aliases",
+        "_earlier_versions",
+        "_switched_at",
+    )
+    _task_count: int
+    _stock_class: ClassVar[type[nn.Module]]
+    _task_slots: dict[str, Slot] = {}  # noqa: RUF012 (replaced on adoption, never changed in place)
+    # Parameters that all tasks share because they are frozen.
+    _shared_frozen: tuple[str, ...] = ()
+    _active_task: int
+    _task_prefix: str
+    # Compiled code reads these aliases, since it would compile again for each `_task_prefix`. Eager code
+    # looks the tensors up, so that torch.func.functional_call can stand in for them.
+    _task_aliases: dict[str, Any]
+    _earlier_versions: dict[str, list[tuple[Tensor, int]]]
     # The thread that last changed the task, and how many autograd nodes it had made by then.
-    _switched: tuple[int, int] | None = None
+    _switched_at: tuple[int, int] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        host = object.__new__(cls)
+        Registry.hosts[id(host)] = host
+        return host
 
     def __getattr__(self, name: str) -> Any:
-        slot = self._slots.get(name)
+        slot = self._task_slots.get(name)
         if slot is None:
             return super().__getattr__(name)
         if slot.layout is None:
-            return self._active(name)
-        dense = self._dense(name)
+            return self._task_tensor(name)
+        dense = self._task_weight(name)
         if is_dynamo_compiling() or _is_stock_forward(sys._getframe(1)):
             return dense
-        return DenseWeight.of(dense, self._active(name), self._active(f"{name}_bits"), slot.layout)
+        return DenseWeight.of(
+            dense, Source(dense, self._task_tensor(name), self._task_tensor(f"{name}_bits"), slot.layout)
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        slot = self._slots.get(name)
+        slot = self._task_slots.get(name)
         if slot is None:
             super().__setattr__(name, value)
         elif slot.layout is None:
-            super().__setattr__(self._prefix + name, value)
-            self._bound[name] = value
-        elif not (isinstance(value, DenseWeight) and value.packed is self._active(name)):
+            super().__setattr__(self._task_prefix + name, value)
+            self._task_aliases[name] = value
+        elif not (isinstance(value, DenseWeight) and value.source.values is self._task_tensor(name)):
             raise UserError(
                 f"{type(self).__name__}.{name} is masked and cannot be replaced; write into it with "
                 f"`{name}.data.copy_(...)`, or replace it before converting"
             )
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        if name in self._slots:
+        if name in self._task_slots:
             setattr(self, name, tensor)
         else:
             super().register_buffer(name, tensor, persistent)
 
-    def _lookup(self, key: str) -> Any:
+    def _stored_tensor(self, key: str) -> Any:
         parameter = self._parameters.get(key)
         return self._buffers[key] if parameter is None else parameter
 
-    def _active(self, name: str) -> Any:
+    def _task_tensor(self, name: str) -> Any:
         if is_dynamo_compiling():
-            return self._bound[name]
-        tensor = self._lookup(self._prefix + name)
-        if self._switched and _current_graph_task_id() != -1:
-            _check_recomputation(*self._switched, tensor)
+            return self._task_aliases[name]
+        tensor = self._stored_tensor(self._task_prefix + name)
+        if self._switched_at and _current_graph_task_id() != -1:
+            _check_recomputation(*self._switched_at, tensor)
         return tensor
 
-    def _dense(self, name: str) -> Tensor:
+    def _task_weight(self, name: str) -> Tensor:
         """The active task's weight, of the stock shape."""
-        slot = self._slots[name]
+        slot = self._task_slots[name]
         if slot.layout is None:
-            return self._active(name)
+            return self._task_tensor(name)
         if slot.read_earlier:
             if not is_dynamo_compiling() and self._earlier_changed(name):
                 self._bind_earlier(name)
-            base = self._bound[f"{name}_read"]
+            base = self._task_aliases[f"{name}_read"]
         else:
-            base = self._lookup(f"base_{name}").detach() if slot.pretrained else None
-        return expand(self._active(name), self._active(f"{name}_bits"), slot.layout, base)
+            base = self._stored_tensor(f"task_base_{name}").detach() if slot.pretrained else None
+        return expand(self._task_tensor(name), self._task_tensor(f"{name}_bits"), slot.layout, base)
 
-    def _sum(self, name: str, tasks: range) -> Tensor:
+    def _sum_tasks(self, name: str, tasks: range) -> Tensor:
         """The base, if any, plus the weights of `tasks`, with no gradient."""
-        slot = self._slots[name]
+        slot = self._task_slots[name]
         assert slot.layout is not None
         if slot.pretrained:
-            total = self._lookup(f"base_{name}").detach()
+            total = self._stored_tensor(f"task_base_{name}").detach()
         else:
-            total = self._lookup(f"task0_{name}").new_zeros(slot.layout.shape)
+            total = self._stored_tensor(f"task0_{name}").new_zeros(slot.layout.shape)
         for task in tasks:
-            values, bits = self._lookup(f"task{task}_{name}"), self._lookup(f"task{task}_{name}_bits")
+            values, bits = (
+                self._stored_tensor(f"task{task}_{name}"),
+                self._stored_tensor(f"task{task}_{name}_bits"),
+            )
             total = expand(values.detach(), bits, slot.layout, total)
         return total
 
     def _earlier_changed(self, name: str) -> bool:
         return any(
-            self._lookup(f"task{task}_{name}") is not values or values._version != version
-            for task, (values, version) in enumerate(self._earlier[name])
+            self._stored_tensor(f"task{task}_{name}") is not values or values._version != version
+            for task, (values, version) in enumerate(self._earlier_versions[name])
         )
 
     def _bind_earlier(self, name: str) -> None:
-        earlier = [self._lookup(f"task{task}_{name}") for task in range(self._task)]
-        self._earlier[name] = [(values, values._version) for values in earlier]
-        self._bound[f"{name}_read"] = self._sum(name, range(self._task))
+        earlier = [self._stored_tensor(f"task{task}_{name}") for task in range(self._active_task)]
+        self._earlier_versions[name] = [(values, values._version) for values in earlier]
+        self._task_aliases[f"{name}_read"] = self._sum_tasks(name, range(self._active_task))
 
-    def _bind(self) -> None:
-        for name, slot in self._slots.items():
+    def _bind_task(self) -> None:
+        Registry.changes += 1
+        for name, slot in self._task_slots.items():
             for role in (name, f"{name}_bits") if slot.layout else (name,):
-                self._bound[role] = self._lookup(self._prefix + role)
+                self._task_aliases[role] = self._stored_tensor(self._task_prefix + role)
             if slot.read_earlier:
                 self._bind_earlier(name)
 
-    def _activate(self, task: int) -> None:
-        if task != self._task:
+    def _switch_task(self, task: int) -> None:
+        if task != self._active_task:
             switched = threading.get_ident(), torch.autograd._get_sequence_nr()
-            self.__dict__.update(_task=task, _prefix=f"task{task}_", _switched=switched)
-        self._bind()
-        for name in self._slots:
-            for other in range(self.num_tasks):
+            self.__dict__.update(_active_task=task, _task_prefix=f"task{task}_", _switched_at=switched)
+        self._bind_task()
+        for name in self._task_slots:
+            for other in range(self._task_count):
                 if other != task and (parameter := self._parameters.get(f"task{other}_{name}")) is not None:
                     parameter.grad = None
 
-    def _register(self, key: str, tensor: Tensor | None, name: str) -> None:
+    def _register_stored(self, key: str, tensor: Tensor | None, name: str) -> None:
         """Add `tensor` as a parameter or a buffer, saved if the stock tensor `name` is."""
         if isinstance(tensor, nn.Parameter):
             self._parameters[key] = tensor
@@ -164,81 +200,126 @@ class TaskModule(nn.Module):
             if name in self._non_persistent_buffers_set:
                 self._non_persistent_buffers_set.add(key)
 
-    def _grow(self) -> None:
+    def _append_task(self) -> None:
         """Add a task that has the initial copy of each whole tensor and owns nothing of the packed ones."""
-        task = self.num_tasks
-        for name, slot in self._slots.items():
-            last, initial = self._lookup(f"task{task - 1}_{name}"), self._lookup(f"initial_{name}")
+        task = self._task_count
+        for name, slot in self._task_slots.items():
+            last, initial = (
+                self._stored_tensor(f"task{task - 1}_{name}"),
+                self._stored_tensor(f"task_initial_{name}"),
+            )
             if slot.newest is None or slot.newest[0] != task:
-                slot.newest = task, like(last, initial.new_empty(0) if slot.layout else initial.clone())
+                slot.newest = task, like(last, initial.new_empty(0) if slot.layout else copy_of(initial))
                 slot.revision += 1
-            self._register(f"task{task}_{name}", slot.newest[1], name)
+            self._register_stored(f"task{task}_{name}", slot.newest[1], name)
+            if isinstance(last, nn.Parameter):
+                # An optimiser's saved state goes by order, which must not depend on when a task was added.
+                keys = list(self._parameters)
+                for key in keys[keys.index(f"task{task - 1}_{name}") + 1 : -1]:
+                    self._parameters[key] = self._parameters.pop(key)
             if slot.layout:
-                bits = torch.zeros_like(self._lookup(f"task0_{name}_bits"))
-                self._register(f"task{task}_{name}_bits", bits, name)
-        self.num_tasks += 1
+                bits = torch.zeros_like(self._stored_tensor(f"task0_{name}_bits"))
+                self._register_stored(f"task{task}_{name}_bits", bits, name)
+        self._task_count += 1
+
+    def _saves_tasks(self) -> bool:
+        saved = self._task_slots.keys() - self._non_persistent_buffers_set
+        return any(self._stored_tensor(f"task0_{name}") is not None for name in saved)
+
+    def _task_keys(self, names: Sequence[str] = ()) -> list[str]:
+        """The names of the tensors that stand in for the stock `names` (default: all)."""
+        roles = [
+            "task_base",
+            "task_initial",
+            "task_trained",
+            *(f"task{task}" for task in range(self._task_count)),
+        ]
+        keys = [
+            f"{role}_{name}{end}"
+            for name in names or self._task_slots
+            for role in roles
+            for end in ("", "_bits")
+        ]
+        return [key for key in keys if key in self._parameters or key in self._buffers]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._bind()
+        self._bind_task()
         return self
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         """Take on the saved number of tasks and sizes of masks, which `add_task` and `release` change."""
-        while any(f"{prefix}task{self.num_tasks}_{name}" in state_dict for name in self._slots):
-            self._grow()
-        for name, slot in self._slots.items():
-            for task in range(self.num_tasks if slot.layout else 0):
-                values, key = self._lookup(f"task{task}_{name}"), f"{prefix}task{task}_{name}"
+        while any(f"{prefix}task{self._task_count}_{name}" in state_dict for name in self._task_slots):
+            self._append_task()
+        for name, slot in self._task_slots.items():
+            for task in range(self._task_count if slot.layout else 0):
+                values, key = self._stored_tensor(f"task{task}_{name}"), f"{prefix}task{task}_{name}"
                 if key in state_dict and state_dict[key].shape != values.shape:
                     resize(values, values.new_zeros(state_dict[key].numel()))
                     slot.revision += 1
         # With no version, as in a safetensors file, BatchNorm would add a key under its stock name.
         local_metadata = {"version": self._version, **local_metadata}
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
-        self._bind()
+        self._bind_task()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {**self.__getstate__(), "_switched": None}
-        if "_generated" in vars(type(self)):
-            return _new_host, (self._stock,), state
-        return object.__new__, (type(self),), state
+        state = {**self.__getstate__(), "_switched_at": None}
+        return _new_host, (self._stock_class if "_generated" in vars(type(self)) else type(self),), state
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), f"num_tasks={self.num_tasks}"]))
+        tasks = f"num_tasks={self._task_count}" if self._task_slots else ""
+        return ", ".join(filter(None, [super().extra_repr(), tasks]))
 
 
-_OWN_ATTRIBUTES = ("num_tasks", "_slots", "_task", "_prefix", "_bound", "_earlier", "_switched")
+def check_names(module: nn.Module, names: Sequence[str]) -> None:
+    """Raise if holding the tensors `names` per task would hide an attribute that `module` has."""
+    if isinstance(module, TaskModule) or not names:
+        return
+    ours = {*TaskModule._task_attributes, *vars(TaskModule)} - {*dir(nn.Module)}
+    stored = re.compile(rf"task(\d+|_base|_initial|_trained)_({'|'.join(map(re.escape, names))})(_bits)?")
+    for attribute in dir(module):
+        is_mask = attribute in names and attribute.endswith("_bits") and attribute[:-5] in names
+        if attribute in ours or stored.fullmatch(attribute) or is_mask:
+            raise UserError(f"{type(module).__name__}.{attribute} has a name that maskedrl needs; rename it")
 
 
 def adopt(module: nn.Module, num_tasks: int, cls: type[TaskModule] | None = None) -> TaskModule:
     """Make `module` a TaskModule in place, so that its hooks and all references to it stay good."""
     if not isinstance(module, TaskModule):
-        module.__class__ = cls or _host_class(type(module))
+        module.__class__ = cls or _host_class(cast(type, type(module)))
     assert isinstance(module, TaskModule)
-    if "_slots" not in vars(module):
-        vars(module).update(num_tasks=num_tasks, _slots={}, _task=0, _prefix="task0_", _bound={}, _earlier={})
+    if "_task_slots" not in vars(module):
+        Registry.hosts[id(module)] = module
+        vars(module).update(
+            _task_count=num_tasks,
+            _task_slots={},
+            _active_task=0,
+            _task_prefix="task0_",
+            _task_aliases={},
+            _earlier_versions={},
+        )
     return module
 
 
 def disown(host: TaskModule, tensors: dict[str, Tensor]) -> None:
     """Undo `adopt`, with `tensors` under the stock names."""
-    for name in host._slots:
-        roles = [f"task{task}_{name}{suffix}" for task in range(host.num_tasks) for suffix in ("", "_bits")]
-        for key in (*roles, f"base_{name}", f"initial_{name}"):
-            host._parameters.pop(key, None)
-            host._buffers.pop(key, None)
-            host._non_persistent_buffers_set.discard(key)
-    for attribute in (*_OWN_ATTRIBUTES, "_spec", "batch_last"):
+    del Registry.hosts[id(host)]
+    for key in host._task_keys():
+        delattr(host, key)
+    for attribute in host._task_attributes:
         vars(host).pop(attribute, None)
-    host.__class__ = host._stock  # type: ignore[assignment]
+    host.__class__ = host._stock_class  # type: ignore[assignment]
     for name, tensor in tensors.items():
         setattr(host, name, tensor)
 
 
-def like(template: Tensor, data: Tensor) -> Tensor:
+def copy_of(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().clone()
+
+
+def like(template: Tensor | None, data: Tensor) -> Tensor:
     """`data` as a parameter, if `template` is one."""
     return nn.Parameter(data, template.requires_grad) if isinstance(template, nn.Parameter) else data
 
@@ -253,14 +334,14 @@ def resize(parameter: Tensor, data: Tensor) -> None:
 
 
 @cache
-def _host_class(stock: type[nn.Module]) -> type[TaskModule]:
+def _host_class(stock: type) -> type[TaskModule]:
     # Libraries look classes up by name and module, so both stay.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return type(stock.__name__, (TaskModule, stock), {"_stock": stock, "_generated": True, **names})
+    return type(stock.__name__, (TaskModule, stock), {"_stock_class": stock, "_generated": True, **names})
 
 
-def _new_host(stock: type[nn.Module]) -> TaskModule:
-    return object.__new__(_host_class(stock))
+def _new_host(cls: Any) -> TaskModule:
+    return TaskModule.__new__(cls if issubclass(cls, TaskModule) else _host_class(cls))
 
 
 def _is_stock_forward(frame: Any) -> bool:

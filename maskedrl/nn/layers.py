@@ -34,6 +34,7 @@ class MaskedLayer(TaskModule):
     live_taps: the positions in the flattened kernel that meet anything but padding. Others stay zero.
     """
 
+    _task_attributes = (*TaskModule._task_attributes, "_spec", "batch_last")
     batch_last = False
     # What the packed kernels need; None if the weight is whole, or has frozen weights added to it.
     _spec: ConvSpec | None = None
@@ -67,21 +68,32 @@ class MaskedLayer(TaskModule):
         if bias is not None:
             keep_whole([(self, "bias")], bias)
 
+    @property
+    def num_tasks(self) -> int:
+        return self._task_count
+
     def reset_parameters(self) -> None:
         """Draw the active task's weights and bias again."""
         super().reset_parameters()  # type: ignore[misc]
-        if (slot := self._slots.get("weight")) and slot.layout:
-            values = self._active("weight")
+        if (slot := self._task_slots.get("weight")) and slot.layout:
+            values = self._task_tensor("weight")
             values.detach().mul_((live_entries(slot).sum().item() / max(1, len(values))) ** 0.5)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("stride", "padding", "dilation", "output_padding", "padding_mode"):
-            self._bind()
+            self._bind_task()
 
-    def _bind(self) -> None:
-        super()._bind()
-        if (slot := self._slots.get("weight")) and slot.layout and not (slot.pretrained or slot.read_earlier):
+    def _bind_task(self) -> None:
+        super()._bind_task()
+        slot = self._task_slots.get("weight")
+        # A weight tied to a layer of another kind may be packed in that layer's order.
+        if (
+            slot
+            and slot.layout
+            and slot.layout.transposed == getattr(self, "transposed", False)
+            and not (slot.pretrained or slot.read_earlier)
+        ):
             self._spec = self._describe(slot.layout)
 
     def _describe(self, layout: Layout) -> ConvSpec:
@@ -89,29 +101,29 @@ class MaskedLayer(TaskModule):
 
     def _tensor(self, name: str) -> Any:
         """The attribute `name`, by a quicker way."""
-        return self._dense(name) if name in self._slots else getattr(self, name)
+        return self._task_weight(name) if name in self._task_slots else getattr(self, name)
 
     def _convolve(self, x: Tensor, spec: ConvSpec) -> Tensor:
-        values, bits = self._active("weight"), self._active("weight_bits")
+        values, bits = self._task_tensor("weight"), self._task_tensor("weight_bits")
         return packed_conv1d(x, values, bits, self._tensor("bias"), spec, self.batch_last)
 
 
 class MaskedLinear(MaskedLayer, nn.Linear):
     """nn.Linear for `num_tasks` tasks; see `MaskedLayer`."""
 
-    _stock = nn.Linear
+    _stock_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
         if self._spec is None:
             return F.linear(input, self._tensor("weight"), self._tensor("bias"))
-        values, bits = self._active("weight"), self._active("weight_bits")
+        values, bits = self._task_tensor("weight"), self._task_tensor("weight_bits")
         return packed_linear(input, values, bits, self._tensor("bias"), self._spec.layout, self.batch_last)
 
 
 class MaskedConv1d(MaskedLayer, nn.Conv1d):
     """nn.Conv1d for `num_tasks` tasks; see `MaskedLayer`."""
 
-    _stock = nn.Conv1d
+    _stock_class = nn.Conv1d
 
     def _describe(self, layout: Layout) -> ConvSpec:
         padding = self.padding if self.padding_mode == "zeros" else 0
@@ -128,7 +140,7 @@ class MaskedConv1d(MaskedLayer, nn.Conv1d):
 class MaskedConvTranspose1d(MaskedLayer, nn.ConvTranspose1d):
     """nn.ConvTranspose1d for `num_tasks` tasks; see `MaskedLayer`."""
 
-    _stock = nn.ConvTranspose1d
+    _stock_class = nn.ConvTranspose1d
 
     def _describe(self, layout: Layout) -> ConvSpec:
         return ConvSpec.of(layout, self.stride, self.padding, self.dilation, self.groups, self.output_padding)
@@ -146,14 +158,14 @@ class MaskedConvTranspose1d(MaskedLayer, nn.ConvTranspose1d):
 class MaskedConv2d(MaskedLayer, nn.Conv2d):
     """nn.Conv2d for `num_tasks` tasks; see `MaskedLayer`. It expands the weight and calls PyTorch."""
 
-    _stock = nn.Conv2d
+    _stock_class = nn.Conv2d
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self._tensor("weight"), self._tensor("bias"))
 
 
 MASKED: dict[type[nn.Module], type[MaskedLayer]] = {
-    cls._stock: cls for cls in (MaskedLinear, MaskedConv1d, MaskedConvTranspose1d, MaskedConv2d)
+    cls._stock_class: cls for cls in (MaskedLinear, MaskedConv1d, MaskedConvTranspose1d, MaskedConv2d)
 }
 
 
@@ -161,4 +173,9 @@ def weight_slot(module: nn.Module, weight: Tensor) -> tuple[Slot, int]:
     """A slot for packing `weight`, and the number of outputs among which each input's taps are spread."""
     if isinstance(module, torch.nn.modules.conv._ConvTransposeNd):
         return Slot(Layout(weight.shape, transposed=True), module.groups), math.prod(module.stride)
-    return Slot(Layout(weight.shape)), 1
+    return Slot(Layout(weight.shape, transposed=is_transposed_linear(module))), 1
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D, known by name so as not to import it."""
+    return hasattr(module, "nf") and any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)

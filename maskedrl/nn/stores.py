@@ -1,7 +1,9 @@
 """One stock tensor as all the tasks hold it: how it is split among them, read and changed."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from numbers import Integral
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout, balanced_owners, pack_bits, pack_values, unpack_bits
-from maskedrl.nn.host import Slot, TaskModule, like, resize
+from maskedrl.nn.host import Slot, TaskModule, copy_of, like, resize
 
 Seed = int | Sequence[int]
 
@@ -25,7 +27,7 @@ class Store:
     @property
     def slot(self) -> Slot:
         host, name = self.places[0]
-        return host._slots[name]
+        return host._task_slots[name]
 
     @property
     def layout(self) -> Layout:
@@ -34,11 +36,11 @@ class Store:
 
     @property
     def tasks(self) -> range:
-        return range(self.places[0][0].num_tasks)
+        return range(self.places[0][0]._task_count)
 
     def get(self, role: str, suffix: str = "") -> Tensor:
         host, name = self.places[0]
-        return host._lookup(f"{role}_{name}{suffix}")
+        return host._stored_tensor(f"{role}_{name}{suffix}")
 
     def values(self, task: int) -> Tensor:
         return self.get(f"task{task}")
@@ -46,24 +48,31 @@ class Store:
     def mask(self, task: int) -> Tensor:
         return unpack_bits(self.get(f"task{task}", "_bits"), self.layout)
 
+    def owned(self) -> Tensor:
+        """The entries that any task owns."""
+        bits = reduce(operator.or_, (self.get(f"task{task}", "_bits") for task in self.tasks))
+        return unpack_bits(bits, self.layout)
+
     def total(self, tasks: range) -> Tensor:
         """The base, if any, plus the weights of `tasks`."""
         host, name = self.places[0]
-        return host._sum(name, tasks)
+        return host._sum_tasks(name, tasks)
 
     def dense(self, task: int) -> Tensor:
         """A copy of the tensor that `task` computes with."""
         if self.slot.layout is None:
-            return self.values(task).detach().clone()
+            return copy_of(self.values(task))
         return self.total(range(0 if self.slot.read_earlier else task, task + 1))
 
-    def replace(self, task: int, values: Tensor, mask: Tensor) -> None:
-        resize(self.values(task), values)
+    def replace(self, task: int, dense: Tensor, mask: Tensor, length: int = 0) -> None:
+        """Give `task` the entries of `dense` under `mask`, padded to at least `length`."""
+        values = pack_values(dense, mask, self.layout)
+        resize(self.values(task), F.pad(values, (0, max(0, length - len(values)))))
         self.slot.revision += 1
         bits = pack_bits(mask, self.layout)
         for host, name in self.places:
-            host._register(f"task{task}_{name}_bits", bits, name)
-            host._bind()
+            host._register_stored(f"task{task}_{name}_bits", bits, name)
+            host._bind_task()
 
 
 def stores(model: nn.Module) -> list[Store]:
@@ -71,18 +80,18 @@ def stores(model: nn.Module) -> list[Store]:
     found: dict[Slot, Store] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, TaskModule):
-            for name, slot in module._slots.items():
+            for name, slot in module._task_slots.items():
                 store = found.setdefault(slot, Store([], []))
                 store.places.append((module, name))
                 store.names.append(f"{path}.{name}" if path else name)
     return list(found.values())
 
 
-def keep_whole(places: Sequence[tuple[TaskModule, str]], tensor: Tensor) -> None:
+def keep_whole(places: Sequence[tuple[TaskModule, str]], tensor: Tensor | None) -> None:
     """Give each task a copy of `tensor`."""
-    entries = {("initial", ""): tensor.detach().clone()}
-    for task in range(places[0][0].num_tasks):
-        entries[f"task{task}", ""] = like(tensor, tensor.detach().clone())
+    entries = {("task_initial", ""): copy_of(tensor)}
+    for task in range(places[0][0]._task_count):
+        entries[f"task{task}", ""] = like(tensor, copy_of(tensor))
     _install(places, Slot(), entries)
 
 
@@ -100,10 +109,15 @@ def keep_packed(
     """
     assert slot.layout is not None
     dense = tensor.detach()
-    entries = {("initial", ""): (torch.linalg.vector_norm(dense.float()) / dense.numel() ** 0.5).to(dense)}
+    entries = {
+        ("task_initial", ""): (torch.linalg.vector_norm(dense.float()) / dense.numel() ** 0.5).to(dense)
+    }
     if slot.pretrained:
-        entries["base", ""] = nn.Parameter(dense, requires_grad=False)
+        entries["task_base", ""] = nn.Parameter(dense, requires_grad=False)
+    if slot.read_earlier:
+        entries["task_trained", ""] = dense.new_zeros((), dtype=torch.int64)
     counts = [int(mask.count_nonzero()) for mask in masks]
+    slot.share = shares[-1] if shares else counts[-1] / dense.numel()
     for task, mask in enumerate(masks):
         mask = mask.to(dense.device)
         if slot.pretrained or dense.is_meta:
@@ -127,9 +141,9 @@ def _install(
         # The empty entry keeps the tensor's place in the order of an export.
         (host._parameters if name in host._parameters else host._buffers)[name] = None
         for (role, suffix), tensor in entries.items():
-            host._register(f"{role}_{name}{suffix}", tensor, name)
-        host._slots[name] = slot
-        host._bind()
+            host._register_stored(f"{role}_{name}{suffix}", tensor, name)
+        host._task_slots[name] = slot
+        host._bind_task()
 
 
 def can_split(slot: Slot, share: float, stride: int = 1) -> bool:

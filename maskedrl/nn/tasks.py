@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from maskedrl.errors import UserError
-from maskedrl.nn.host import TaskModule, adopt
+from maskedrl.nn.host import TaskModule, adopt, check_names
 from maskedrl.nn.stores import check_num_tasks, keep_whole, stores
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -19,12 +19,12 @@ def set_task(model: nn.Module, task: int) -> None:
     """
     task = check_task(model, task)
     for host in hosts(model):
-        host._activate(task)
+        host._switch_task(task)
 
 
 def active_task(model: nn.Module) -> int:
     """The task that `model` runs now."""
-    active = {host._task for host in hosts(model)}
+    active = {host._active_task for host in hosts(model)}
     if len(active) > 1:
         raise UserError(f"parts of the model are on different tasks, {sorted(active)}; call set_task on it")
     return active.pop()
@@ -32,7 +32,7 @@ def active_task(model: nn.Module) -> int:
 
 def count_tasks(model: nn.Module) -> int:
     """How many tasks `model` holds."""
-    return min(host.num_tasks for host in hosts(model))
+    return min(host._task_count for host in hosts(model))
 
 
 def task_parameters(model: nn.Module, task: int) -> list[nn.Parameter]:
@@ -45,8 +45,9 @@ def per_task(module: Module, num_tasks: int) -> Module:
     """Give each task a whole copy of every parameter and buffer that `module` itself holds, in place."""
     check_num_tasks(num_tasks)
     if isinstance(module, TaskModule):
-        raise UserError(f"this {type(module).__name__} already holds {module.num_tasks} tasks")
+        raise UserError(f"this {type(module).__name__} already holds {module._task_count} tasks")
     tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    check_names(module, [name for name, _ in tensors])
     host = adopt(module, num_tasks)
     for name, tensor in tensors:
         keep_whole([(host, name)], tensor)
@@ -55,8 +56,13 @@ def per_task(module: Module, num_tasks: int) -> Module:
 
 def hosts(model: nn.Module) -> list[TaskModule]:
     found = [module for module in model.modules() if isinstance(module, TaskModule)]
-    if not found:
+    if not any(host._task_slots for host in found):
         raise UserError(f"this {type(model).__name__} has no tasks; call maskedrl.convert on it first")
+    # Loading tells a module of added tasks by its own keys, so one that saves nothing has to catch up.
+    most = max(host._task_count for host in found)
+    for host in found:
+        while host._task_count < most and not host._saves_tasks():
+            host._append_task()
     return found
 
 

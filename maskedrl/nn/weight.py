@@ -1,7 +1,9 @@
 """A masked layer's `.weight`: a dense tensor whose in-place changes reach the packed values."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,41 +15,56 @@ from maskedrl.masks import Layout, pack_values, unpack_bits
 from maskedrl.ops import expand
 
 
-class DenseWeight(Tensor):
-    """One task's weight, or a view of it. A write, such as nn.init's, sets the entries that the task owns."""
+@dataclass(eq=False)
+class Source:
+    """A dense weight and what it was expanded from."""
 
-    whole: Tensor
-    packed: Tensor
+    dense: Tensor
+    values: Tensor
     bits: Tensor
-    packing: Layout
+    layout: Layout
+
+    def write_back(self, old: Tensor) -> None:
+        new = self.dense.detach()
+        if not ((new != old) & ~(new.isnan() & old.isnan())).any():
+            return
+        owned = unpack_bits(self.bits, self.layout)
+        if old.masked_fill(owned, 0).any():
+            raise UserError(
+                "this weight includes frozen ones (a pretrained base or earlier tasks') and cannot be "
+                "written to; change it before converting, or keep the layer whole with per_task="
+            )
+        values = pack_values(new, owned, self.layout)
+        self.values.detach()[: len(values)] = values
+        new.masked_fill_(~owned, 0)
+
+
+class WeightView(Tensor):
+    """A view of one task's weight. A write, such as nn.init's, sets the entries that the task owns."""
+
+    source: Source
 
     @classmethod
-    def of(
-        cls, dense: Tensor, values: Tensor, bits: Tensor, layout: Layout, view: Tensor | None = None
-    ) -> Tensor:
-        weight = (dense if view is None else view).as_subclass(cls)
-        weight.whole, weight.packed, weight.bits, weight.packing = dense, values, bits, layout
-        return weight
+    def of(cls, view: Tensor, source: Source) -> Self:
+        wrapped = view.as_subclass(cls)
+        wrapped.source = source
+        return wrapped
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        weights = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        sources = [leaf.source for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, WeightView)]
+        written = sources if _is_in_place(func) or "out" in kwargs else []
         with DisableTorchFunctionSubclass():
-            if not weights or not (_writes(func) or "out" in kwargs):
-                result = func(*args, **kwargs)
-            else:
-                result = _write_through(weights, lambda: func(*args, **kwargs))
-            for weight in weights:
-                result = tree_map_only(Tensor, weight._keep_view, result)
+            before = [source.dense.detach().clone() for source in written]
+            result = func(*args, **kwargs)
+            for source, old in zip(written, before, strict=True):
+                source.write_back(old)
+            for source in sources if isinstance(result, Tensor) or type(result) is tuple else ():
+                result = tree_map_only(Tensor, partial(_wrap_if_view, source), result)
         return result
-
-    def _keep_view(self, result: Tensor) -> Tensor:
-        if isinstance(result, DenseWeight) or not torch._C._is_alias_of(result, self.whole):
-            return result
-        return self.of(self.whole, self.packed, self.bits, self.packing, result)
 
     @property
     def data(self) -> Tensor:
@@ -59,26 +76,8 @@ class DenseWeight(Tensor):
             raise UserError(f"a masked weight keeps its shape {tuple(self.shape)}, got {tuple(value.shape)}")
         self.detach().copy_(value.detach())
 
-    @property
-    def grad(self) -> Tensor | None:  # type: ignore[override]
-        return None if self.packed.grad is None else expand(self.packed.grad, self.bits, self.packing)
-
-    @property
-    def requires_grad(self) -> bool:
-        with DisableTorchFunctionSubclass():
-            return super().requires_grad
-
-    @requires_grad.setter
-    def requires_grad(self, mode: bool) -> None:
-        self.packed.requires_grad = mode
-
-    def requires_grad_(self, mode: bool = True) -> Tensor:  # type: ignore[override]
-        self.requires_grad = mode
-        return self
-
     def _plain(self) -> Tensor:
-        with DisableTorchFunctionSubclass():
-            return self.detach().clone()
+        return self.detach().clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._plain()
@@ -86,31 +85,36 @@ class DenseWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self._plain())
 
 
-def _writes(func: Callable[..., Any]) -> bool:
+class DenseWeight(WeightView):
+    """The weight itself, which also stands in for the parameter's `grad` and `requires_grad`."""
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        source = self.source
+        return None if source.values.grad is None else expand(source.values.grad, source.bits, source.layout)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.source.values.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.source.values.requires_grad = mode
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        self.requires_grad = mode
+        return self
+
+
+def _is_in_place(func: Callable[..., Any]) -> bool:
     name = getattr(func, "__name__", "").partition(".")[0]
     return name.startswith(("__i", "__setitem")) if name.endswith("__") else name.endswith("_")
 
 
-def _write_through(weights: list[Any], call: Callable[[], Any]) -> Any:
-    before = [weight.whole.detach().clone() for weight in weights]
-    result = call()
-    with torch.no_grad():
-        for weight, old in zip(weights, before, strict=True):
-            new, layout = weight.whole, weight.packing
-            changed = (new != old) & ~(new.isnan() & old.isnan())
-            if not changed.any():
-                continue
-            owned = unpack_bits(weight.bits, layout)
-            if old.masked_fill(owned, 0).any():
-                raise UserError(
-                    "this weight includes frozen ones (a pretrained base or earlier tasks') and cannot be "
-                    "written to; change it before converting"
-                )
-            values = pack_values(new, owned, layout)
-            weight.packed[: len(values)] = values
-            new.masked_fill_(~owned, 0)
-    return result
+def _wrap_if_view(source: Source, result: Tensor) -> Tensor:
+    is_view = not isinstance(result, WeightView) and torch._C._is_alias_of(result, source.dense)  # type: ignore[attr-defined]
+    return WeightView.of(result, source) if is_view else result

@@ -35,6 +35,9 @@ class MaskedAdam(Optimizer):
         ema_decay: keeps an average of the weights, sampled every `ema_every` steps, for `averaged`.
     """
 
+    # maskedrl.nn checks before each step that such an optimiser holds the active task's parameters.
+    needs_active_task = True
+
     def __init__(
         self,
         params: ParamsT,

@@ -22,7 +22,7 @@ from maskedrl.nn import (
 def assert_matches_export(layer, x, **kwargs):
     """Outputs and both gradients equal those of the stock layer in float64."""
     plain = maskedrl.export(layer).double()
-    assert type(plain) is layer._stock
+    assert type(plain) is layer._stock_class
     x, x64 = x.clone().requires_grad_(), x.double().requires_grad_()
     y, expected = layer(x, **kwargs), plain(x64, **kwargs)
     cotangent = torch.randn_like(y)
@@ -134,6 +134,8 @@ def test_writes_to_the_weight_reach_the_active_task_alone(initialise):
 def test_the_weight_can_be_frozen_but_not_replaced():
     layer = MaskedLinear(12, 8, num_tasks=3)
     layer.weight.requires_grad = False
+    layer.weight *= 0
+    assert not layer.weight.any()
     assert not layer.weight.requires_grad
     with pytest.raises(UserError, match="cannot be replaced"):
         layer.weight = nn.Parameter(torch.zeros(8, 12))

@@ -1,0 +1,146 @@
+"""What keeps an optimiser, any optimiser, to the active task: a hook that runs before every step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from maskedrl.errors import UserError
+from maskedrl.nn.host import Registry, TaskModule
+from maskedrl.nn.stores import Store
+
+
+@dataclass
+class _Survey:
+    """An optimiser's parameters, sorted out once for each change of task."""
+
+    stamp: tuple[int, int]
+    idle: list[Tensor] = field(default_factory=list)
+    frozen: list[tuple[str, Tensor]] = field(default_factory=list)
+    searched: list[tuple[int, int]] | None = None
+
+
+_SURVEYS: "WeakKeyDictionary[Optimizer, _Survey]" = WeakKeyDictionary()
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not Registry.hosts:
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _guard(optimizer)
+        return None
+    # A closure makes the gradients, and may choose the task, so the guard comes after it. LBFGS cannot wait.
+    searched = _guard(optimizer).searched if isinstance(optimizer, LBFGS) else None
+
+    def guarded(*closure_args: Any, **closure_kwargs: Any) -> Any:
+        loss = closure(*closure_args, **closure_kwargs)
+        if _guard(optimizer).searched != searched:
+            raise UserError("LBFGS cannot change task within a step; call set_task outside the closure")
+        return loss
+
+    return ((args[0], guarded, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": guarded})
+
+
+def _guard(optimizer: Optimizer) -> _Survey:
+    stamp = Registry.changes, sum(len(group["params"]) for group in optimizer.param_groups)
+    survey = last = _SURVEYS.get(optimizer)
+    if survey is None or survey.stamp != stamp:
+        survey = _SURVEYS[optimizer] = _survey(optimizer, stamp)
+        if isinstance(optimizer, LBFGS):
+            _confine_lbfgs(optimizer, survey, last)
+    for parameter in survey.idle:
+        # A loss over several tasks leaves real gradients here, which zero_grad may then turn into zeros.
+        # Momentum and weight decay would act on those.
+        if parameter.grad is not None and not parameter.grad.any():
+            parameter.grad = None
+    for name, parameter in survey.frozen:
+        if parameter.requires_grad:
+            raise UserError(
+                f"{name} is shared by all tasks because it was frozen, and training it would change them "
+                "all; freeze it again, or convert with it named in per_task= or shared="
+            )
+    return survey
+
+
+def _survey(optimizer: Optimizer, stamp: tuple[int, int]) -> _Survey:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    survey = _Survey(stamp)
+    marks = []
+    for host in list(Registry.hosts.values()):
+        label = type(host).__name__
+        frozen = [(f"{label}.{name}", host._parameters.get(name)) for name in host._shared_frozen]
+        survey.frozen += [
+            (name, tensor) for name, tensor in frozen if tensor is not None and id(tensor) in held
+        ]
+        for name, slot in host._task_slots.items():
+            active = host._active_task
+            entries = [host._parameters.get(f"task{task}_{name}") for task in range(host._task_count)]
+            own = {
+                task: entry for task, entry in enumerate(entries) if entry is not None and id(entry) in held
+            }
+            survey.idle += [entry for task, entry in own.items() if task != active]
+            # A stock optimiser made for one task may idle; one made for several was meant to serve them all.
+            if active not in own and len(own) > (0 if getattr(optimizer, "needs_active_task", False) else 1):
+                raise UserError(
+                    f"this {type(optimizer).__name__} lacks the parameters of the active task, {active}; "
+                    "pass it to add_task(..., optimizer=), or make a new one from model.parameters()"
+                )
+            if slot.read_earlier and active in own and own[active].requires_grad:
+                marks.append((_check_order(host, name), active))
+    for trained, task in marks:
+        trained.fill_(task)
+    return survey
+
+
+def _check_order(host: TaskModule, name: str) -> Tensor:
+    trained = host._stored_tensor(f"task_trained_{name}")
+    if trained > host._active_task:
+        raise UserError(
+            f"task {int(trained)} reads the weights of task {host._active_task}, so training that now would "
+            "change it; with read_earlier=True, train tasks in order"
+        )
+    return trained
+
+
+def _confine_lbfgs(optimizer: Any, survey: _Survey, last: _Survey | None) -> None:
+    """LBFGS moves every parameter it holds, gradient or not, along directions from earlier steps."""
+    if not survey.idle and (last is None or last.searched is None):
+        return
+    idle = set(map(id, survey.idle))
+    live = [p for p in optimizer.param_groups[0]["params"] if id(p) not in idle and p.requires_grad]
+    if not live:
+        raise UserError("this LBFGS holds only other tasks' parameters; make one for the active task")
+    survey.searched = [(id(parameter), parameter.numel()) for parameter in live]
+    optimizer._params, optimizer._numel_cache = live, None
+    if last is not None and last.searched != survey.searched:
+        optimizer.state.clear()
+
+
+def hold_newest(optimizer: Optimizer, store: Store) -> None:
+    """Put the newest task's parameter in the earlier ones' group, which schedulers already reach."""
+    *earlier, newest = (store.values(task) for task in store.tasks)
+    ids = set(map(id, earlier))
+    for group in reversed(optimizer.param_groups):
+        if found := [index for index, parameter in enumerate(group["params"]) if id(parameter) in ids]:
+            group["params"].insert(found[-1] + 1, newest)
+            if "param_names" in group:
+                path, dot, name = store.names[0].rpartition(".")
+                group["param_names"].insert(found[-1] + 1, f"{path}{dot}task{store.tasks[-1]}_{name}")
+            return
+
+
+def keep_state(parameter: Tensor, kept: Tensor) -> None:
+    """Cut every optimiser's moments for `parameter` down to the entries at the indices `kept`."""
+    for optimizer in list(_SURVEYS):
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = value[kept.to(value.device)]
+
+
+register_optimizer_step_pre_hook(_before_step)

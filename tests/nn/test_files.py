@@ -1,0 +1,56 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import maskedrl
+from maskedrl.errors import UserError
+from tests.nn.models import mlp, normed_mlp, outputs
+
+
+def other_width():
+    model = mlp()
+    model[0] = nn.Linear(13, 32)  # the same shape of bits
+    return maskedrl.convert(model, 2)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: maskedrl.convert(mlp(), 1), "1 tasks"),
+        (lambda: maskedrl.convert(mlp(), 3, pretrained=True), "task_base_weight is only in the file"),
+        (lambda: maskedrl.convert(mlp(), 2, read_earlier=True), "read_earlier"),
+        (lambda: maskedrl.convert(normed_mlp(), 2), "only in the file"),
+        (other_width, r"\[32, 13\]"),
+    ],
+)
+def test_a_file_of_another_model_raises_and_changes_nothing(build, message, tmp_path):
+    maskedrl.save(build(), tmp_path / "other")
+    model = maskedrl.convert(mlp(), 2)
+    before = outputs(model, 1)
+    with pytest.raises(UserError, match=message):
+        maskedrl.load(model, tmp_path / "other")
+    assert maskedrl.count_tasks(model) == 2
+    assert torch.equal(outputs(model, 1), before)
+
+
+def test_missing_cut_foreign_and_newer_files_raise(tmp_path):
+    model = maskedrl.convert(mlp(), 2)
+    maskedrl.save(model, tmp_path / "whole")
+    (tmp_path / "cut").write_bytes((tmp_path / "whole").read_bytes()[:-9])
+    save_file(model.state_dict(), tmp_path / "foreign")
+    save_file({}, tmp_path / "newer", {"maskedrl": json.dumps({"format": 2})})
+    for name in ("missing", "cut", "foreign", "newer"):
+        with pytest.raises(UserError, match=name):
+            maskedrl.load(model, tmp_path / name)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_plain_state_dict_carries_added_tasks_and_released_masks(assign):
+    model, twin = maskedrl.convert(normed_mlp(), 2), maskedrl.convert(normed_mlp(), 2, seed=1)
+    maskedrl.release(model, 0, fraction=0.5)
+    maskedrl.add_task(model)
+    twin.load_state_dict(dict(model.state_dict()), assign=assign)
+    assert all(torch.equal(outputs(twin, task), outputs(model, task)) for task in range(3))
