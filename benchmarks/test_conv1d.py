@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import maskedrl
 from benchmarks.stock_unet import times_mask
 from benchmarks.workloads import task_masks
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear
+from maskedrl.ops import masked_conv1d
 
 CASES = {
     "conv-1024-length-2": (MaskedConv1d, (1024, 1024, 5, 1, 2), (32, 1024, 2)),
@@ -35,3 +37,21 @@ def test_layer(compare, case):
     ours, paper = passes(layer), passes(times_mask(dense, task_masks(layer, 0)))
     torch.testing.assert_close(ours(), paper(), rtol=0, atol=1e-4)
     compare(ours, {"mask * weight": paper, "no mask": passes(dense)})
+
+
+@pytest.mark.parametrize(("channels", "length"), [(1024, 2), (256, 8), (128, 500), (32, 50)])
+def test_masked_conv1d(compare, channels, length):
+    """The function takes a dense weight, and so pays for packing it on every call."""
+    x = torch.randn(32, channels, length, requires_grad=True)
+    weight = (torch.randn(channels, channels, 5) / channels).requires_grad_()
+    mask, dy = torch.rand_like(weight) < 0.25, torch.randn_like(x)
+    factor = mask.float()
+
+    def ours():
+        return torch.autograd.grad(masked_conv1d(x, weight, mask, padding=2), (x, weight), dy)
+
+    def paper():
+        return torch.autograd.grad(F.conv1d(x, factor * weight, padding=2), (x, weight), dy)
+
+    torch.testing.assert_close(ours(), paper(), rtol=1e-4, atol=1e-2)
+    compare(ours, {"mask * weight": paper})

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 import maskedrl
 from benchmarks.stock_unet import StockUNet
-from maskedrl.models.diffusion import Diffusion, Sampler
-from maskedrl.models.unet import TemporalUNet
+from maskedrl.models import Diffusion, Sampler, TemporalUNet
 
 FEATURES, HORIZON, BATCH, LR = 20, 8, 32, 3e-4
 PAPER: dict[str, Any] = {"base": 128, "mults": (1, 4, 8)}

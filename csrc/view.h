@@ -32,7 +32,8 @@ struct View {
 // Whether a (B, C, L) tensor lies in memory as a dense [C][L][B].
 template <class T>
 bool batch_last(const View<T, 3>& x) {
-  return View<T, 3>{x.data, {x.size[1], x.size[2], x.size[0]}, {x.stride[1], x.stride[2], x.stride[0]}}.contiguous();
+  return View<T, 3>{x.data, {x.size[1], x.size[2], x.size[0]}, {x.stride[1], x.stride[2], x.stride[0]}}
+      .contiguous();
 }
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

@@ -27,15 +27,15 @@ def conv1d_forward(
     padding: int,
     dilation: int,
     transposed: bool,
+    linear: bool,
     length: int,
     batch_last: bool,
     y: Tensor,
 ) -> None:
-    """A `dilation` of 0 marks a Linear, which follows another TF32 flag than a convolution."""
     _check_packed(values, bits, (bits.shape[0], y.shape[1], x.shape[1]), x)
     bias = None if bias is None else _checked("bias", bias, (y.shape[1],), x)
-    reach = Reach.of(stride, padding, dilation or 1, transposed)
-    product(x, values.contiguous(), bits, bias, y, reach, precision(x, not dilation), backward=False)
+    reach = Reach.of(stride, padding, dilation, transposed)
+    product(x, values.contiguous(), bits, bias, y, reach, precision(x, linear), backward=False)
 
 
 def conv1d_backward(
@@ -47,17 +47,18 @@ def conv1d_backward(
     padding: int,
     dilation: int,
     transposed: bool,
+    linear: bool,
     needed: Sequence[bool],
     dx: Tensor,
     dvalues: Tensor,
     dbias: Tensor,
 ) -> None:
-    mode = precision(x, not dilation)
+    mode = precision(x, linear)
     if dx.numel():
-        reach = Reach.of(stride, padding, dilation or 1, not transposed)
+        reach = Reach.of(stride, padding, dilation, not transposed)
         product(dy, values.contiguous(), bits, None, dx, reach, mode, backward=True)
     if dvalues.numel():
-        weight_grad(x, bits, dy, dvalues, dbias, Reach.of(stride, padding, dilation or 1, transposed), mode)
+        weight_grad(x, bits, dy, dvalues, dbias, Reach.of(stride, padding, dilation, transposed), mode)
     elif dbias.numel():
         dbias.copy_(dy.sum((0, 2), dtype=torch.float32))
 

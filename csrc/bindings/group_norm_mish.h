@@ -6,13 +6,18 @@
 
 namespace maskedrl::bindings {
 
-inline cpu::GroupNormMish group_norm_mish(py::handle x, py::handle weight, py::handle bias, Index groups, float eps,
-                                          int threads) {
+inline cpu::GroupNormMish group_norm_mish(py::handle x, py::handle weight, py::handle bias, Index groups,
+                                          float eps, int threads) {
   const auto input = view<const float, 3>(x, "x");
   require(input && batch_last(input), "x", "must lie in memory as [channel][position][batch]");
-  require(groups > 0 && input.size[1] % groups == 0, "the number of groups", "must divide the number of channels");
-  const cpu::GroupNormMish norm{input, optional_vector<const float>(weight, "weight", input.size[1]),
-                                optional_vector<const float>(bias, "bias", input.size[1]), groups, eps, threads};
+  require(groups > 0 && input.size[1] % groups == 0, "the number of groups",
+          "must divide the number of channels");
+  const cpu::GroupNormMish norm{input,
+                                optional_vector<const float>(weight, "weight", input.size[1]),
+                                optional_vector<const float>(bias, "bias", input.size[1]),
+                                groups,
+                                eps,
+                                threads};
   require(norm.weight && norm.bias, "weight and bias", "are required");
   return norm;
 }
@@ -25,8 +30,8 @@ inline float* shaped_like(const View<const float, 3>& x, py::handle tensor, cons
 
 inline void bind_group_norm_mish(py::module_& module) {
   using Tensor = py::handle;
-  module.def("group_norm_mish_forward", [](Tensor x, Tensor weight, Tensor bias, Tensor addend, Index groups, float eps,
-                                           Tensor y, int threads) {
+  module.def("group_norm_mish_forward", [](Tensor x, Tensor weight, Tensor bias, Tensor addend, Index groups,
+                                           float eps, Tensor y, int threads) {
     const auto norm = group_norm_mish(x, weight, bias, groups, eps, threads);
     auto added = view<const float, 3>(addend, "addend");
     if (added.size[2] == 1) added.size[2] = norm.x.size[2], added.stride[2] = 0;
@@ -35,17 +40,19 @@ inline void bind_group_norm_mish(py::module_& module) {
     py::gil_scoped_release release;
     cpu::dispatch([&](auto isa) { cpu::group_norm_mish_forward(isa, norm, added, output); });
   });
-  module.def("group_norm_mish_backward", [](Tensor x, Tensor weight, Tensor bias, Tensor dy, Index groups, float eps,
-                                            bool shift, Tensor dx, Tensor dweight, Tensor dbias, Tensor dshift,
-                                            int threads) {
+  module.def("group_norm_mish_backward", [](Tensor x, Tensor weight, Tensor bias, Tensor dy, Index groups,
+                                            float eps, bool shift, Tensor dx, Tensor dweight, Tensor dbias,
+                                            Tensor dshift, int threads) {
     const auto norm = group_norm_mish(x, weight, bias, groups, eps, threads);
     const auto grad = view<const float, 3>(dy, "dy");
     auto one_position = norm.x;
     one_position.size[2] = 1;
-    const cpu::GroupNormMishGrads grads{shaped_like(norm.x, dx, "dx"), optional_vector<float>(dweight, "dweight", norm.x.size[1]),
+    const cpu::GroupNormMishGrads grads{shaped_like(norm.x, dx, "dx"),
+                                        optional_vector<float>(dweight, "dweight", norm.x.size[1]),
                                         optional_vector<float>(dbias, "dbias", norm.x.size[1]),
                                         shift ? shaped_like(one_position, dshift, "dshift") : nullptr};
-    require(same_shape(grad, norm.x) && grads.dweight && grads.dbias, "dy, dweight and dbias", "must match x");
+    require(same_shape(grad, norm.x) && grads.dweight && grads.dbias, "dy, dweight and dbias",
+            "must match x");
     py::gil_scoped_release release;
     cpu::dispatch([&](auto isa) { cpu::group_norm_mish_backward(isa, norm, grad, grads); });
   });

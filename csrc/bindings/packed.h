@@ -1,4 +1,4 @@
-// The operators on packed weights: conv1d, expand and gather.
+// The operators on packed weights: conv1d, expand, gather and pack_bits.
 #pragma once
 
 #include "bindings/tensor.h"
@@ -10,17 +10,25 @@ namespace maskedrl::bindings {
 
 inline cpu::Packed packed(py::handle tensor, Index inputs, Index capacity) {
   const auto bits = contiguous_view<const cpu::Word, 3>(tensor, "bits");
-  require(bits && bits.size[1] == ceil_div(inputs, cpu::kBlock), "bits", "does not match the number of input channels");
+  require(bits && bits.size[1] == ceil_div(inputs, cpu::kBlock), "bits",
+          "does not match the number of input channels");
   return {bits.data, bits.size[0], inputs, bits.size[2], capacity};
 }
 
-inline cpu::Conv1d conv1d(py::handle x, py::handle values, py::handle bits, Index stride, Index padding, Index dilation,
-                          bool transposed, int threads) {
+inline cpu::Conv1d conv1d(py::handle x, py::handle values, py::handle bits, Index stride, Index padding,
+                          Index dilation, bool transposed, int threads) {
   const auto input = view<const float, 3>(x, "x");
   const auto weights = contiguous_view<const float, 1>(values, "values");
   require(bool(input), "x", "is empty");
   require(stride > 0 && dilation > 0 && threads > 0, "stride, dilation and threads", "must be positive");
-  return {packed(bits, input.size[1], weights.size[0]), weights.data, stride, padding, dilation, transposed, input, threads};
+  return {packed(bits, input.size[1], weights.size[0]),
+          weights.data,
+          stride,
+          padding,
+          dilation,
+          transposed,
+          input,
+          threads};
 }
 
 template <class T>
@@ -30,9 +38,9 @@ View<T, 3> conv1d_output(py::handle tensor, const char* name, const cpu::Conv1d&
   return y;
 }
 
-inline void conv1d_forward(py::handle x, py::handle values, py::handle bits, py::handle bias, Index stride, Index padding,
-                           Index dilation, bool transposed, Index /*length*/, bool /*batch_last*/, py::handle y,
-                           int threads) {
+inline void conv1d_forward(py::handle x, py::handle values, py::handle bits, py::handle bias, Index stride,
+                           Index padding, Index dilation, bool transposed, bool /*linear*/, Index /*length*/,
+                           bool /*batch_last*/, py::handle y, int threads) {
   const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
   const auto output = conv1d_output<float>(y, "y", conv);
   const float* biases = optional_vector<const float>(bias, "bias", conv.weight.outputs);
@@ -40,12 +48,14 @@ inline void conv1d_forward(py::handle x, py::handle values, py::handle bits, py:
   cpu::dispatch([&](auto isa) { cpu::conv1d_forward(isa, conv, biases, output); });
 }
 
-inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py::handle dy, Index stride, Index padding,
-                            Index dilation, bool transposed, py::handle /*needed*/, py::handle dx, py::handle dvalues,
-                            py::handle dbias, int threads) {
+inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py::handle dy, Index stride,
+                            Index padding, Index dilation, bool transposed, bool /*linear*/,
+                            py::handle /*needed*/, py::handle dx, py::handle dvalues, py::handle dbias,
+                            int threads) {
   const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
   const auto grad = conv1d_output<const float>(dy, "dy", conv);
-  const cpu::Conv1dGrads grads{view<float, 3>(dx, "dx"), optional_vector<float>(dvalues, "dvalues", conv.weight.capacity),
+  const cpu::Conv1dGrads grads{view<float, 3>(dx, "dx"),
+                               optional_vector<float>(dvalues, "dvalues", conv.weight.capacity),
                                optional_vector<float>(dbias, "dbias", conv.weight.outputs)};
   require(!grads.dx || same_shape(grads.dx, conv.x), "dx", "must have x's shape");
   py::gil_scoped_release release;
@@ -64,13 +74,16 @@ std::pair<T*, cpu::Packed> dense_weight(py::handle tensor, py::handle bits, bool
 }
 
 template <class T>
-void expand_as(py::handle values, py::handle bits, py::handle base, bool transposed, py::handle dense, int threads) {
+void expand_as(py::handle values, py::handle bits, py::handle base, bool transposed, py::handle dense,
+               int threads) {
   const auto from = contiguous_view<const T, 1>(values, "values");
   const auto to = dense_weight<T>(dense, bits, transposed, from.size[0]);
-  require(base.is_none() || base.attr("shape").equal(dense.attr("shape")), "base", "must have the dense weight's shape");
+  require(base.is_none() || base.attr("shape").equal(dense.attr("shape")), "base",
+          "must have the dense weight's shape");
   const T* start = base.is_none() ? nullptr : dense_weight<const T>(base, bits, transposed, 0).first;
   py::gil_scoped_release release;
-  cpu::dispatch([&](auto isa) { cpu::expand(isa, to.second, transposed, from.data, start, to.first, threads); });
+  cpu::dispatch(
+      [&](auto isa) { cpu::expand(isa, to.second, transposed, from.data, start, to.first, threads); });
 }
 
 template <class T>
@@ -81,15 +94,28 @@ void gather_as(py::handle dense, py::handle bits, bool transposed, py::handle va
   cpu::dispatch([&](auto isa) { cpu::gather(isa, from.second, transposed, from.first, to.data, threads); });
 }
 
+inline Index pack_bits(py::handle mask, py::handle bits, int threads) {
+  const auto flags = contiguous_view<const bool, 3>(mask, "mask");
+  const auto weight = packed(bits, flags.size[1], 0);
+  require(weight.outputs == flags.size[0] && weight.taps == flags.size[2], "bits",
+          "does not match the mask's shape");
+  py::gil_scoped_release release;
+  return cpu::dispatch(
+      [&](auto isa) { return cpu::pack_bits(isa, flags, const_cast<cpu::Word*>(weight.bits), threads); });
+}
+
 inline void bind_packed(py::module_& module) {
   using Tensor = py::handle;
+  module.def("pack_bits", &pack_bits);
   module.def("conv1d_forward", &conv1d_forward);
   module.def("conv1d_backward", &conv1d_backward);
-  module.def("expand", [](Tensor values, Tensor bits, Tensor base, py::handle /*shape*/, bool transposed, Tensor dense,
-                          int threads) {
-    (holds<double>(values) ? expand_as<double> : expand_as<float>)(values, bits, base, transposed, dense, threads);
+  module.def("expand", [](Tensor values, Tensor bits, Tensor base, py::handle /*shape*/, bool transposed,
+                          Tensor dense, int threads) {
+    (holds<double>(values) ? expand_as<double> : expand_as<float>)(values, bits, base, transposed, dense,
+                                                                   threads);
   });
-  module.def("gather", [](Tensor dense, Tensor bits, Index /*size*/, bool transposed, Tensor values, int threads) {
+  module.def("gather", [](Tensor dense, Tensor bits, Index /*size*/, bool transposed, Tensor values,
+                          int threads) {
     (holds<double>(values) ? gather_as<double> : gather_as<float>)(dense, bits, transposed, values, threads);
   });
 }

@@ -21,24 +21,29 @@ inline void require(bool holds, const char* subject, const char* complaint) {
 // Python objects made once and never freed, since the interpreter may be gone before static destructors run.
 struct Torch {
   static py::handle name(const char* text) { return PyUnicode_InternFromString(text); }
-  static py::handle dtype(const char* text) { return py::object(py::module_::import("torch").attr(text)).release(); }
+  static py::handle dtype(const char* text) {
+    return py::object(py::module_::import("torch").attr(text)).release();
+  }
   static const Torch& get() {
     static const Torch torch;
     return torch;
   }
 
-  py::handle dtype_of = name("dtype"), is_cpu = name("is_cpu"), is_cuda = name("is_cuda"), shape = name("shape"),
-             stride = name("stride"), data_ptr = name("data_ptr");
-  py::handle float32 = dtype("float32"), float64 = dtype("float64"), int64 = dtype("int64");
+  py::handle dtype_of = name("dtype"), is_cpu = name("is_cpu"), is_cuda = name("is_cuda"),
+             shape = name("shape"), stride = name("stride"), data_ptr = name("data_ptr");
+  py::handle float32 = dtype("float32"), float64 = dtype("float64"), int64 = dtype("int64"),
+             boolean = dtype("bool");
 };
 
 template <class T>
 bool holds(py::handle tensor) {
   using Element = std::remove_const_t<T>;
   const Torch& torch = Torch::get();
-  static_assert(std::is_floating_point_v<Element> || sizeof(Element) == 8, "float, double or a 64-bit integer");
-  return py::getattr(tensor, torch.dtype_of)
-      .is(std::is_same_v<Element, float> ? torch.float32 : std::is_same_v<Element, double> ? torch.float64 : torch.int64);
+  const py::object dtype = py::getattr(tensor, torch.dtype_of);
+  if constexpr (std::is_same_v<Element, float>) return dtype.is(torch.float32);
+  if constexpr (std::is_same_v<Element, double>) return dtype.is(torch.float64);
+  if constexpr (std::is_same_v<Element, bool>) return dtype.is(torch.boolean);
+  return std::is_integral_v<Element> && sizeof(Element) == 8 && dtype.is(torch.int64);
 }
 
 // None gives a null view.

@@ -5,8 +5,8 @@
 
 namespace maskedrl::cpu {
 
-// A tap joins position j of the short side to position j * stride + tap * dilation - padding of the long side.
-// The long side is the input, or the output if transposed.
+// A tap joins position j of the short side to position j * stride + tap * dilation - padding of the long
+// side. The long side is the input, or the output if transposed.
 struct Conv1d {
   Packed weight;
   const float* values;

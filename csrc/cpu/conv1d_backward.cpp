@@ -1,6 +1,7 @@
-// Both gradients in one walk over the weights, so that no transposed index is needed. With a row of dy in registers,
-// each weight w from channel c does  dx[c] += w * dy  and  dw = sum(x[c] * dy),  on a tile of x and dx that stays in L1.
-#include "cpu/columns.h"
+// Both gradients in one walk over the weights, so that no transposed index is needed. With a row of dy in
+// registers, each weight w from channel c does  dx[c] += w * dy  and  dw = sum(x[c] * dy),  on a tile of x
+// and dx that stays in L1.
+#include "cpu/matrix.h"
 #include "cpu/offsets.h"
 
 namespace maskedrl::cpu {
@@ -18,7 +19,8 @@ class LaneSums {
  public:
   static constexpr unsigned kSize = 2 * kBlock;
 
-  LaneSums(Vec* ring, float* to, bool adds) : ring_(ring), to_(to), adds_(adds) {}
+  LaneSums(Vec* ring, float* to, Index size, bool adds)
+      : ring_(ring), to_(to), end_(to + size), adds_(adds) {}
 
   MASKEDRL_INLINE void push(Vec products) { ring_[head_++ % kSize] = products; }
 
@@ -37,13 +39,13 @@ class LaneSums {
  private:
   MASKEDRL_INLINE void write(int count) {
     const Vec sums = row_sums(ring_ + tail_ % kSize);
-    __builtin_prefetch(to_ + 256, 1);
+    if (end_ - to_ > 256) __builtin_prefetch(to_ + 256, 1);  // lines past the end are another thread's
     store(to_, adds_ ? load(to_, count) + sums : sums, count);
     to_ += count;
   }
 
   Vec* ring_;
-  float* to_;
+  float *to_, *end_;
   bool adds_;
   unsigned head_ = 0, tail_ = 0;
 };
@@ -52,7 +54,8 @@ struct Panel {
   const Word* words;
   const float* values;
   float* dvalues;
-  bool adds;  // whether dvalues already holds other chunks' sums
+  Index size;  // of values and dvalues
+  bool adds;   // whether dvalues already holds other chunks' sums
   Index rows;
   const float* dy;  // lined up with the overlap's first vector
   Index dy_pitch;
@@ -66,7 +69,7 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
     inside[v] = (column >= int(overlap.columns.begin)) & (column < int(overlap.columns.end));
   }
   Vec ring[LaneSums::kSize];
-  LaneSums sums(ring, panel.dvalues, panel.adds);
+  LaneSums sums(ring, panel.dvalues, Dw ? panel.size : 0, panel.adds);
   Vec* const x_tile = tile.x[0] + overlap.first_vector;
   const Word* const words = panel.words;
   const float *values = panel.values, *dy_row = panel.dy;
@@ -74,7 +77,7 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
     Vec dy[V];
 #pragma GCC unroll 4
     for (int v = 0; v < V; ++v) {
-      dy[v] = Vec(IntVec(load(dy_row + v * kLanes)) & inside[v]);
+      dy[v] = load(dy_row + v * kLanes, inside[v]);
       __builtin_prefetch(dy_row + 4 * pitch + v * kLanes);
     }
     if constexpr (Dx) __builtin_prefetch(values + 256);
@@ -97,12 +100,16 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
   if constexpr (Dw) sums.finish();
 }
 
-float row_sum(const float* row, Index size) {
+float row_sum(const Matrix<const float>& matrix, Index sheets, Index row) {
   double total = 0;  // long rows would lose digits in float
-  for (Index start = 0; start < size; start += 1024) {
-    Vec part{};
-    for (Index i = start; i < std::min(start + 1024, size); i += kLanes) part += load(row + i, lanes_left(size - i));
-    total += sum(part);
+  for (Index sheet = 0; sheet < sheets; ++sheet) {
+    for (Index start = 0; start < matrix.columns; start += 1024) {
+      const Index end = std::min(start + 1024, matrix.columns);
+      Vec part{};
+      for (Index i = start; i < end; i += kLanes)
+        part += load(matrix.row(sheet, row) + i, lanes_left(end - i));
+      total += sum(part);
+    }
   }
   return float(total);
 }
@@ -112,52 +119,67 @@ float row_sum(const float* row, Index size) {
 template <class Isa>
 void conv1d_backward(Isa, const Conv1d& conv, const View<const float, 3>& grad, const Conv1dGrads& grads) {
   const Packed& weight = conv.weight;
-  const Plan plan(conv, grad.size[2]);
   const bool need_dx = bool(grads.dx), need_dw = grads.dvalues;
-  const Matrix<const float> x(need_dw ? conv.x : View<const float, 3>{}, plan.x_order);
-  const Matrix<const float> dy(grad, plan.y_order, conv.x.size[0] % kLanes != 0);
-  const Matrix<float> dx(grads.dx, plan.x_order);
-  const Index columns = conv.x.size[0] * conv.x.size[2], chunks = ceil_div(columns, kChunk), blocks = weight.blocks();
-  const int threads = threads_for(2.0 * (weight.capacity + columns) * ceil_div(columns, kLanes), conv.threads);
+  const Plan plan(conv, grad.size[2], grad.stride[2] == 1 && (!need_dx || grads.dx.stride[2] == 1));
+  const Matrix<const float> x(need_dw ? conv.x : View<const float, 3>{}, plan.x_order, plan.sheets);
+  const Matrix<const float> dy(grad, plan.y_order, plan.sheets);
+  const Matrix<float> dx(grads.dx, plan.x_order, plan.sheets);
+  const Index columns = plan.sheets.batch * conv.x.size[2], blocks = weight.blocks();
+  const Index per_sheet = ceil_div(columns, kChunk), chunks = plan.sheets.count * per_sheet;
+  const int threads =
+      threads_for(plan.cycles_per_vector * plan.sheets.count * ceil_div(columns, kLanes), conv.threads);
 
-  // Blocks of inputs share nothing that is written. Where they are too few to go round, the columns are cut into parts
-  // too, each with a weight gradient of its own; these are added in order, so the result repeats to the bit.
-  const Index parts = blocks >= 4 * threads ? 1 : std::min(chunks, threads / std::gcd(blocks, Index(threads)));
+  // Blocks of inputs share nothing that is written. Where they are too few to go round, the chunks are cut
+  // into parts too, each with a weight gradient of its own; these are added in order, so the result repeats
+  // to the bit. With many sheets, each thread keeps to those that it has just copied.
+  const Index by_blocks =
+      blocks >= 4 * threads ? 1 : std::min(chunks, threads / std::gcd(blocks, Index(threads)));
+  const Index parts = plan.sheets.count >= 8 * threads ? threads : by_blocks;
   const Scratch partial_dvalues(need_dw ? (parts - 1) * weight.capacity : 0);
+  std::vector<char> written(parts * weight.panels());
   Offsets offsets(weight, 1);
 
-  const auto compute = [&](Index block, Index part) {
-    float* const dvalues = part == 0 ? grads.dvalues : partial_dvalues.floats() + (part - 1) * weight.capacity;
-    const Range mine = share(chunks, part, parts);
-    const Index begin = mine.begin * kChunk, end = mine.end * kChunk;
+  const auto compute_chunk = [&](Index block, Index sheet, Index chunk, float* dvalues, char* written) {
+    const Index width = std::min<Index>(kChunk, columns - chunk);
     const int channels = weight.channels_in(block);
     Tile tile;
-    for (Index chunk = begin; chunk < end; chunk += kChunk) {
-      const Index width = std::min<Index>(kChunk, columns - chunk);
-      if (need_dw)
-        for (int c = 0; c < channels; ++c) load_row(tile.x[c], x.row(block * kBlock + c) + chunk, width);
-      if (need_dx) std::fill_n(tile.dx[0], channels * kWidth, Vec{});
-      for (Index tap = 0; tap < weight.taps; ++tap) {
-        const Run& run = plan.runs[tap];
-        const Overlap overlap(run.x, run.size, chunk, width);
-        const Index index = weight.panel(tap, block), start = offsets.start(index);
-        with_constant<kWidth>(overlap.vectors, [&](auto v) {
-          const Panel panel{weight.bits + index * weight.outputs,
-                            conv.values + start,
-                            need_dw ? dvalues + start : nullptr,
-                            chunk > std::max(begin, run.x),
-                            weight.outputs,
-                            dy.row(0) + chunk + overlap.first_vector * kLanes - run.x + run.y,
-                            dy.columns};
-          if (need_dx && need_dw) backpropagate<v, true, true>(panel, overlap, tile);
-          else if (need_dx) backpropagate<v, true, false>(panel, overlap, tile);
-          else if (need_dw) backpropagate<v, false, true>(panel, overlap, tile);
-        });
-        if (need_dw && chunk == begin && Overlap(run.x, run.size, begin, end - begin).columns.size() == 0)
-          std::fill(dvalues + start, dvalues + offsets.start(index + 1), 0.0f);
-      }
-      if (need_dx)
-        for (int c = 0; c < channels; ++c) store_row(dx.row(block * kBlock + c) + chunk, tile.dx[c], width);
+    for (int c = 0; need_dw && c < channels; ++c)
+      load_row(tile.x[c], x.row(sheet, block * kBlock + c) + chunk, width);
+    if (need_dx) std::fill_n(tile.dx[0], channels * kWidth, Vec{});
+    for (Index tap = 0; tap < weight.taps; ++tap) {
+      const Run& run = plan.runs[tap];
+      const Overlap overlap(run.x, run.size, chunk, width);
+      const Index index = weight.panel(tap, block), start = offsets.start(index);
+      with_constant<kWidth>(overlap.vectors, [&](auto v) {
+        const Panel panel{weight.bits + index * weight.outputs,
+                          conv.values + start,
+                          need_dw ? dvalues + start : nullptr,
+                          offsets.start(index + 1) - start,
+                          written[tap] != 0,
+                          weight.outputs,
+                          dy.row(sheet, 0) + chunk + overlap.first_vector * kLanes - run.x + run.y,
+                          dy.pitch()};
+        if (!panel.adds) written[tap] = true;
+        if (need_dx && need_dw) backpropagate<v, true, true>(panel, overlap, tile);
+        else if (need_dx) backpropagate<v, true, false>(panel, overlap, tile);
+        else if (need_dw) backpropagate<v, false, true>(panel, overlap, tile);
+      });
+    }
+    for (int c = 0; need_dx && c < channels; ++c)
+      store_row(dx.row(sheet, block * kBlock + c) + chunk, tile.dx[c], width);
+  };
+
+  const auto compute = [&](Index block, Index part) {
+    float* const dvalues =
+        part == 0 ? grads.dvalues : partial_dvalues.floats() + (part - 1) * weight.capacity;
+    char* const taps_written = &written[(block * parts + part) * weight.taps];
+    const Range mine = share(chunks, part, parts);
+    for (Index chunk = mine.begin; chunk < mine.end; ++chunk)
+      compute_chunk(block, chunk / per_sheet, chunk % per_sheet * kChunk, dvalues, taps_written);
+    for (Index tap = 0; need_dw && tap < weight.taps; ++tap) {
+      const Index index = weight.panel(tap, block);
+      if (!taps_written[tap])
+        std::fill(dvalues + offsets.start(index), dvalues + offsets.start(index + 1), 0.0f);
     }
   };
 
@@ -165,13 +187,14 @@ void conv1d_backward(Isa, const Conv1d& conv, const View<const float, 3>& grad, 
   {
     x.synchronise();
     dy.synchronise();
-    if (offsets.count()) {
+    if (offsets.count(threads)) {
       if (grads.dbias) {
 #pragma omp for schedule(static) nowait
-        for (Index row = 0; row < weight.outputs; ++row) grads.dbias[row] = row_sum(dy.row(row), dy.columns);
+        for (Index row = 0; row < weight.outputs; ++row)
+          grads.dbias[row] = row_sum(dy, plan.sheets.count, row);
       }
 #pragma omp for schedule(static)
-      for (Index item = 0; item < blocks * parts; ++item) compute(item / parts, item % parts);
+      for (Index item = 0; item < blocks * parts; ++item) compute(item % blocks, item / blocks);
       dx.synchronise();
       for (Index part = 1; need_dw && part < parts; ++part) {
         const float* partial = partial_dvalues.floats() + (part - 1) * weight.capacity;

@@ -1,6 +1,7 @@
-// y = conv(x, w) + bias. For each chunk of y's columns and each panel, the block's 64 input rows are copied into a tile
-// that stays in L1, and each weight is then one broadcast and a few fused multiply-adds.
-#include "cpu/columns.h"
+// y = conv(x, w) + bias. For each chunk of y's columns and each panel, the block's 64 input rows are copied
+// into a tile that stays in L1, and each weight is then one broadcast and a few fused multiply-adds.
+#include "cpu/conv1d_narrow.h"
+#include "cpu/matrix.h"
 #include "cpu/offsets.h"
 
 namespace maskedrl::cpu {
@@ -10,9 +11,11 @@ namespace {
 constexpr int kWidth = std::min(64 / kLanes, 8);
 constexpr int kChunk = kWidth * kLanes;
 
-// Rows of y at once, V vectors wide. Rows are interleaved so that eight sums are in flight, to hide the FMA's latency.
+// Rows of y, V vectors wide, interleaved so that enough sums are in flight to hide the FMA's latency.
+// The next panel's weights lie `ahead` floats on.
 template <int V, int Rows>
-MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* values, const Vec* tile, Vec* y, Index pitch) {
+MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* values, const Vec* tile, Vec* y,
+                                             Index pitch, Index ahead) {
   Word word[Rows];
   const float* weights[Rows];
   Vec sums[Rows][V];
@@ -21,6 +24,7 @@ MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* val
   for (int r = 0; r < Rows; ++r) {
     word[r] = words[r];
     weights[r] = values;
+    __builtin_prefetch(values + ahead);
     values += __builtin_popcountll(word[r]);
     common = std::min<Index>(common, values - weights[r]);
 #pragma GCC unroll 8
@@ -32,7 +36,6 @@ MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* val
 #pragma GCC unroll 8
     for (int v = 0; v < V; ++v) sums[r][v] += weights[r][i] * x[v];
   };
-  __builtin_prefetch(values + 512);
   for (Index i = 0; i < common; ++i) {
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) add(r, i);
@@ -47,13 +50,14 @@ MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* val
 }
 
 template <int V>
-__attribute__((noinline)) void accumulate(const Word* words, Index rows, const float* values, const Vec* tile, Vec* y,
-                                          Index pitch) {
+__attribute__((noinline)) void accumulate(const Word* words, Index rows, const float* values, const Vec* tile,
+                                          Vec* y, Index pitch, Index ahead) {
   constexpr int kRows = V <= 2 ? 4 : V <= 4 ? 2 : 1;
   Index row = 0;
   for (; row + kRows <= rows; row += kRows)
-    values = accumulate_rows<V, kRows>(words + row, values, tile, y + row * pitch, pitch);
-  for (; row < rows; ++row) values = accumulate_rows<V, 1>(words + row, values, tile, y + row * pitch, pitch);
+    values = accumulate_rows<V, kRows>(words + row, values, tile, y + row * pitch, pitch, ahead);
+  for (; row < rows; ++row)
+    values = accumulate_rows<V, 1>(words + row, values, tile, y + row * pitch, pitch, ahead);
 }
 
 // tile[channel][V] = `size` columns of x, after `lead` zeros and followed by zeros.
@@ -67,7 +71,8 @@ void fill_tile(Vec* tile, const float* x, Index pitch, int channels, Index lead,
     } else {
       tile[0] = tile[V - 1] = Vec{};
       float* to = reinterpret_cast<float*>(tile) + lead;
-      for (Index i = 0; i < size; i += kLanes) store(to + i, load(x + i, lanes_left(size - i)), lanes_left(size - i));
+      for (Index i = 0; i < size; i += kLanes)
+        store(to + i, load(x + i, lanes_left(size - i)), lanes_left(size - i));
     }
   }
 }
@@ -77,25 +82,31 @@ void fill_tile(Vec* tile, const float* x, Index pitch, int channels, Index lead,
 template <class Isa>
 void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float, 3>& output) {
   const Packed& weight = conv.weight;
-  const Plan plan(conv, output.size[2]);
-  const Matrix<const float> x(conv.x, plan.x_order);
-  const Matrix<float> y(output, plan.y_order);
-  const Index chunks = ceil_div(y.columns, kChunk), pitch = std::min<Index>(kWidth, ceil_div(y.columns, kLanes));
-  const int threads = threads_for(double(weight.capacity + x.columns) * chunks * pitch, conv.threads);
+  const Plan plan(conv, output.size[2], output.stride[2] == 1);
+  const Matrix<const float> x(conv.x, plan.x_order, plan.sheets);
+  const Matrix<float> y(output, plan.y_order, plan.sheets);
+  const Index per_sheet = ceil_div(y.columns, kChunk), chunks = plan.sheets.count * per_sheet;
+  const Index pitch = std::min<Index>(kWidth, ceil_div(y.columns, kLanes));
+  const int threads = threads_for(plan.cycles_per_vector * chunks * pitch, conv.threads);
+#if defined(__AVX512F__)
+  if (narrow_wins(weight, plan, x.columns, y.columns)) return forward_narrow(conv, plan, bias, x, y, threads);
+#endif
 
-  // Threads take rows first, so that each reads only its own weights, but enough of them to repay filling a tile.
-  // A part's sums should also stay in L2.
-  const Index by_rows = std::clamp<Index>(weight.outputs / (chunks < threads ? 16 : 128), 1, threads);
-  const Index parts = by_rows * ceil_div(weight.outputs, by_rows * 1024);
+  // Threads take rows first, so that each reads only its own weights, but enough of them to repay filling a
+  // tile. With many sheets they take sheets instead, which they have just copied.
+  const Index most = plan.sheets.count >= 8 * threads ? 1 : threads;
+  const Index by_rows = std::clamp<Index>(weight.outputs / (chunks < threads ? 16 : 128), 1, most);
+  const Index parts = by_rows * ceil_div(weight.outputs, by_rows * 1024);  // a part's sums should stay in L2
   const Index items = parts * chunks, sums_size = ceil_div(weight.outputs, parts) * pitch;
   Offsets offsets(weight, parts);
   const Scratch all_sums(threads * sums_size * kLanes);
 
-  const auto compute = [&](Index part, Index chunk, Vec* sums) {
+  const auto compute = [&](Index part, Index sheet, Index chunk, Vec* sums) {
     const Range rows = offsets.rows(part);
     const Index width = std::min<Index>(kChunk, y.columns - chunk);
     Vec tile[kBlock * kWidth];
-    for (Index r = 0; r < rows.size(); ++r) std::fill_n(sums + r * pitch, pitch, splat(bias ? bias[rows.begin + r] : 0));
+    for (Index r = 0; r < rows.size(); ++r)
+      std::fill_n(sums + r * pitch, pitch, splat(bias ? bias[rows.begin + r] : 0));
     for (Index tap = 0; tap < weight.taps; ++tap) {
       const Run& run = plan.runs[tap];
       const Overlap overlap(run.y, run.size, chunk, width);
@@ -103,25 +114,28 @@ void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float
       with_constant<kWidth>(overlap.vectors, [&](auto v) {
         for (Index block = 0; block < weight.blocks(); ++block) {
           const Index panel = weight.panel(tap, block);
-          fill_tile<v>(tile, x.row(block * kBlock) + source, x.columns, weight.channels_in(block),
+          fill_tile<v>(tile, x.row(sheet, block * kBlock) + source, x.pitch(), weight.channels_in(block),
                        overlap.columns.begin % kLanes, overlap.columns.size());
           accumulate<v>(weight.bits + panel * weight.outputs + rows.begin, rows.size(),
-                        conv.values + offsets.start(panel, part), tile, sums + overlap.first_vector, pitch);
+                        conv.values + offsets.start(panel, part), tile, sums + overlap.first_vector, pitch,
+                        offsets.ahead(panel, part, 1));
         }
       });
     }
-    for (Index r = 0; r < rows.size(); ++r) store_row(y.row(rows.begin + r) + chunk, sums + r * pitch, width);
+    for (Index r = 0; r < rows.size(); ++r)
+      store_row(y.row(sheet, rows.begin + r) + chunk, sums + r * pitch, width);
   };
 
 #pragma omp parallel num_threads(threads)
   {
     x.synchronise();
-    if (offsets.count()) {
+    if (offsets.count(threads)) {
 #pragma omp for schedule(static)
       for (int thread = 0; thread < threads; ++thread) {
         const Range mine = share(items, thread, threads);
         for (Index item = mine.begin; item < mine.end; ++item)
-          compute(item / chunks, item % chunks * kChunk, all_sums.vectors() + thread * sums_size);
+          compute(item / chunks, item % chunks / per_sheet, item % per_sheet * kChunk,
+                  all_sums.vectors() + thread * sums_size);
       }
       y.synchronise();
     }

@@ -7,10 +7,15 @@ namespace maskedrl::cpu {
 
 // dense = base + values in their places; base may be null.
 template <class Isa, class T>
-void expand(Isa, const Packed& weight, bool transposed, const T* values, const T* base, T* dense, int threads);
+void expand(Isa, const Packed& weight, bool transposed, const T* values, const T* base, T* dense,
+            int threads);
 
 // values = the owned entries of dense, then zeros.
 template <class Isa, class T>
 void gather(Isa, const Packed& weight, bool transposed, const T* dense, T* values, int threads);
+
+// The words of a contiguous (O, C, T) mask. Returns how many bits are set.
+template <class Isa>
+Index pack_bits(Isa, const View<const bool, 3>& mask, Word* bits, int threads);
 
 }  // namespace maskedrl::cpu

@@ -12,7 +12,8 @@ MASKEDRL_INLINE Vec exp(Vec u) {
   const Vec rounded = u * 1.44269504f + kRound, n = rounded - kRound;
   const Vec r = u - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact in products
   Vec series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * r + term;
   return series * Vec((IntVec(rounded) - IntVec(splat(kRound)) + 127) << 23);
 }
 
@@ -21,7 +22,8 @@ struct Mish {
   Vec value, slope;
 
   MASKEDRL_INLINE explicit Mish(Vec u) {
-    // Past these bounds the gate is 1, or 0, to float precision; within them nothing overflows or goes denormal.
+    // Past these bounds the gate is 1, or 0, to float precision; within them nothing overflows or goes
+    // denormal.
     const Vec bounded = u > 20.0f ? splat(20.0f) : u < -50.0f ? splat(-50.0f) : u;
     const Vec e = exp(bounded), m = e * (e + 2.0f), inverse = 1.0f / (m + 2.0f), gate = m * inverse;
     value = (u < -50.0f ? bounded : u) * gate;
@@ -56,7 +58,8 @@ struct Slab {
 
   // The same entries of a tensor with any strides.
   MASKEDRL_INLINE Vec read(const View<const float, 3>& tensor, Index channel, Index position) const {
-    const float* from = tensor.data + first * tensor.stride[0] + channel * tensor.stride[1] + position * tensor.stride[2];
+    const float* from =
+        tensor.data + first * tensor.stride[0] + channel * tensor.stride[1] + position * tensor.stride[2];
     if (tensor.stride[0] == 1) return load(from, lanes);
     Vec entries{};
     for (int i = 0; i < lanes; ++i) entries[i] = from[i * tensor.stride[0]];
@@ -71,15 +74,17 @@ struct Slab {
     Vec total{};
     for (Index start = 0; start < rows; start += 16) {
       Vec part{};
-      for (Index row = start; row < std::min(start + 16, rows); ++row) part += term(load(from + row * batch, lanes));
+      for (Index row = start; row < std::min(start + 16, rows); ++row)
+        part += term(load(from + row * batch, lanes));
       total += part;
     }
     return total / count();
   }
 };
 
+// Threads are worth it sooner than the cost suggests: they find their channels in cache from the convolution.
 int threads_for(const GroupNormMish& norm) {
-  return threads_for(16.0 * norm.x.size[1] * norm.x.size[2] * ceil_div(norm.x.size[0], kLanes), norm.threads);
+  return threads_for(80.0 * norm.x.size[1] * norm.x.size[2] * ceil_div(norm.x.size[0], kLanes), norm.threads);
 }
 
 }  // namespace
@@ -103,7 +108,8 @@ void group_norm_mish_forward(Isa, const GroupNormMish& norm, const View<const fl
 
 // With n the normalised input and dn its gradient: dx = scale * (dn - mean(dn) - n * mean(dn * n)).
 template <class Isa>
-void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const float, 3>& dy, const GroupNormMishGrads& grads) {
+void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const float, 3>& dy,
+                              const GroupNormMishGrads& grads) {
 #pragma omp parallel for schedule(static) num_threads(threads_for(norm))
   for (Index group = 0; group < norm.groups; ++group) {
     for (Index first = 0; first < norm.x.size[0]; first += kLanes) {
@@ -136,6 +142,7 @@ void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const f
 }
 
 template void group_norm_mish_forward(Target, const GroupNormMish&, const View<const float, 3>&, float*);
-template void group_norm_mish_backward(Target, const GroupNormMish&, const View<const float, 3>&, const GroupNormMishGrads&);
+template void group_norm_mish_backward(Target, const GroupNormMish&, const View<const float, 3>&,
+                                       const GroupNormMishGrads&);
 
 }  // namespace maskedrl::cpu

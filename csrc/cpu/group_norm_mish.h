@@ -1,4 +1,5 @@
-// y = mish(group_norm(x) * weight + bias) + addend. x, y, dx and dshift lie in memory as [channel][position][batch].
+// y = mish(group_norm(x) * weight + bias) + addend. x, y, dx and dshift lie in memory as
+// [channel][position][batch].
 #pragma once
 
 #include "view.h"
@@ -23,6 +24,7 @@ template <class Isa>
 void group_norm_mish_forward(Isa, const GroupNormMish& norm, const View<const float, 3>& addend, float* y);
 
 template <class Isa>
-void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const float, 3>& dy, const GroupNormMishGrads& grads);
+void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const float, 3>& dy,
+                              const GroupNormMishGrads& grads);
 
 }  // namespace maskedrl::cpu

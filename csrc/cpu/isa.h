@@ -23,7 +23,8 @@ inline std::vector<std::string> instruction_sets() {
 #if defined(__x86_64__)
   if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")))
     return {"sse2"};
-  if (!(__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")))
+  if (!(__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw")))
     return {"sse2", "avx2"};
   return {"sse2", "avx2", "avx512"};
 #elif defined(__aarch64__)

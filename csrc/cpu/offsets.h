@@ -1,4 +1,5 @@
-// Where each panel's values start. Counting bits on every call costs about 3% and spares an index that could go stale.
+// Where each panel's values start. Counting bits on every call costs little and spares an index that could go
+// stale.
 #pragma once
 
 #include <numeric>
@@ -14,22 +15,20 @@ namespace {
 class Offsets {
  public:
   // The outputs are cut into `parts`, and each panel gets an offset for each part.
-  Offsets(const Packed& weight, Index parts) : weight_(weight), parts_(parts), starts_(weight.panels() * parts + 1) {}
+  Offsets(const Packed& weight, Index parts)
+      : weight_(weight), parts_(parts), starts_(weight.panels() * parts + 1) {}
 
   // Every thread of the region calls this. False means that using the weight would leave its memory.
-  bool count() {
-    const Index panels = weight_.panels();
-#pragma omp for schedule(static)
-    for (Index item = 0; item < panels * parts_; ++item) {
-      const Index part = item / panels, panel = item % panels;
-      const Word* words = weight_.bits + panel * weight_.outputs;
-      const Range rows = this->rows(part);
-      Index owned = 0;
-      Word any = 0;
-#pragma GCC unroll 4
-      for (Index row = rows.begin; row < rows.end; ++row) owned += __builtin_popcountll(words[row]), any |= words[row];
-      const bool past_last_channel = any >> (weight_.channels_in(panel % weight_.blocks()) - 1) > 1;
-      starts_[panel * parts_ + part + 1] = past_last_channel ? weight_.capacity + 1 : owned;
+  bool count(int threads) {
+    // Where it can, a thread counts the parts that it will go on to use.
+    const Index teams = std::min<Index>(parts_, threads);
+#pragma omp for collapse(2) schedule(static)
+    for (Index team = 0; team < teams; ++team) {
+      for (Index panel = 0; panel < weight_.panels(); ++panel) {
+        const Range mine = share(parts_, team, teams);
+        for (Index part = mine.begin; part < mine.end; ++part)
+          starts_[panel * parts_ + part + 1] = owned(panel, rows(part));
+      }
     }
 #pragma omp single
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
@@ -43,9 +42,24 @@ class Offsets {
 
   Range rows(Index part) const { return share(weight_.outputs, part, parts_); }
   Index start(Index panel, Index part = 0) const { return starts_[panel * parts_ + part]; }
+  // The distance to the same part of a later panel: a jump that the hardware's prefetcher does not foresee.
+  Index ahead(Index panel, Index part, Index panels) const {
+    return start(std::min(panel + panels, weight_.panels() - 1), part) - start(panel, part);
+  }
   Index total() const { return starts_.back(); }
 
  private:
+  // More than any values can hold, if a bit names a channel that does not exist.
+  Index owned(Index panel, Range rows) const {
+    const Word* words = weight_.bits + panel * weight_.outputs;
+    Index count = 0;
+    Word any = 0;
+#pragma GCC unroll 8
+    for (Index row = rows.begin; row < rows.end; ++row)
+      count += __builtin_popcountll(words[row]), any |= words[row];
+    return any >> (weight_.channels_in(panel % weight_.blocks()) - 1) > 1 ? weight_.capacity + 1 : count;
+  }
+
   const Packed& weight_;
   Index parts_;
   std::vector<Index> starts_;

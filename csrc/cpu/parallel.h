@@ -15,10 +15,14 @@ struct Range {
 };
 
 // One of `parts` near-equal pieces of [0, total).
-inline Range share(Index total, Index part, Index parts) { return {total * part / parts, total * (part + 1) / parts}; }
+inline Range share(Index total, Index part, Index parts) {
+  return {total * part / parts, total * (part + 1) / parts};
+}
 
-// Waking a thread costs some thousands of cycles, so small jobs use fewer.
-inline int threads_for(double cycles, int available) { return int(std::clamp(cycles / 16384, 1.0, double(available))); }
+// Waking a thread and moving data to its cache costs tens of microseconds, so small jobs use fewer.
+inline int threads_for(double cycles, int available) {
+  return int(std::clamp(cycles / 75000, 1.0, double(available)));
+}
 
 // Uninitialised, aligned memory.
 class Scratch {

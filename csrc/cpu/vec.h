@@ -1,4 +1,5 @@
-// The widest float vector of the instruction set being compiled. Arithmetic, comparison and ?: work lane by lane.
+// The widest float vector of the instruction set being compiled. Arithmetic, comparison and ?: work lane by
+// lane.
 #pragma once
 
 #include <cstring>
@@ -33,15 +34,24 @@ MASKEDRL_INLINE IntVec lane_numbers() {
   return numbers;
 }
 
-// The first `count` lanes, for count in [0, kLanes]; the rest read as zero and their memory is not touched.
+// The lanes where `mask` is all ones; the rest read as zero and their memory is not touched.
+MASKEDRL_INLINE Vec load(const float* from, IntVec mask) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(_mm512_movepi32_mask(__m512i(mask)), from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, __m256i(mask));
+#else
+  if (mask[0] & mask[1] & mask[2] & mask[3]) return load(from);
+  return Vec{mask[0] ? from[0] : 0, mask[1] ? from[1] : 0, mask[2] ? from[2] : 0, mask[3] ? from[3] : 0};
+#endif
+}
+
+// Likewise the first `count` lanes, for count in [0, kLanes].
 MASKEDRL_INLINE Vec load(const float* from, int count) {
 #if defined(__AVX512F__)
   return _mm512_maskz_loadu_ps(_bzhi_u32(0xffff, count), from);
-#elif defined(__AVX2__)
-  return count == kLanes ? load(from) : Vec(_mm256_maskload_ps(from, __m256i(lane_numbers() < count)));
 #else
-  if (count == kLanes) return load(from);
-  return Vec{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+  return count == kLanes ? load(from) : load(from, lane_numbers() < count);
 #endif
 }
 

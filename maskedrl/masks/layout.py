@@ -6,7 +6,7 @@ past the last set bit are ignored.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -21,21 +21,17 @@ class Layout:
 
     shape: tuple[int, ...]
     transposed: bool = False
+    # Stored, since every call of a layer reads them.
+    outputs: int = field(init=False, repr=False)
+    inputs: int = field(init=False, repr=False)
+    taps: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        first, second, *kernel = self.shape
         object.__setattr__(self, "shape", tuple(self.shape))
-
-    @property
-    def outputs(self) -> int:
-        return self.shape[1 if self.transposed else 0]
-
-    @property
-    def inputs(self) -> int:
-        return self.shape[0 if self.transposed else 1]
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.shape[2:])
+        object.__setattr__(self, "outputs", second if self.transposed else first)
+        object.__setattr__(self, "inputs", first if self.transposed else second)
+        object.__setattr__(self, "taps", math.prod(kernel))
 
     @property
     def blocks(self) -> int:

@@ -1,7 +1,8 @@
 """Operators: each file holds a plain-PyTorch reference, the choice of back end and an autograd Function."""
 
 from maskedrl.ops import backend
-from maskedrl.ops.conv1d import ConvSpec, masked_conv1d, packed_conv1d, packed_linear
+from maskedrl.ops.conv1d import masked_conv1d, packed_conv1d, packed_linear
+from maskedrl.ops.conv_spec import ConvSpec
 from maskedrl.ops.expand import expand
 from maskedrl.ops.group_norm_mish import group_norm_mish
 from maskedrl.ops.nearest_code import nearest_code

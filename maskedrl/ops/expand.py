@@ -8,7 +8,7 @@ from torch import Tensor
 
 from maskedrl.masks import Layout
 from maskedrl.masks.layout import blocked_mask
-from maskedrl.ops.backend import REFERENCE, select
+from maskedrl.ops.backend import REFERENCE, launch, select
 from maskedrl.ops.library import kernel
 
 
@@ -28,6 +28,13 @@ def expand_reference(values: Tensor, bits: Tensor, layout: Layout, base: Tensor 
     rank = owned.flatten().cumsum(0) * owned.flatten()
     dense = layout.from_blocks(F.pad(values, (1, 0)).index_select(0, rank).view(owned.shape))
     return dense if base is None else base + dense
+
+
+def pack(dense: Tensor, mask: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """`masks.pack_values` and `masks.pack_bits` by the C++ kernels, differentiably."""
+    bits = torch.empty(layout.taps, layout.blocks, layout.outputs, dtype=torch.int64, device="cpu")
+    owned = launch("cpu", "pack_bits", layout.by_output(mask).contiguous(), bits)
+    return _Gather.apply(dense, bits, owned, layout, "cpu"), bits
 
 
 @kernel("expand", "Tensor values, Tensor bits, Tensor? base, int[] shape, bool transposed")

@@ -8,9 +8,16 @@ from torch import Tensor
 from maskedrl.masks import Layout
 
 
-def packed_wins(backend: str, x: Tensor, values: Tensor, layout: Layout) -> bool:
-    """For a convolution of x (B, C, L)."""
+def packed_wins(backend: str, columns: int, owned: int, layout: Layout) -> bool:
+    """For an input of B x L `columns`, and `owned` packed values."""
     if backend == "triton":
         # Each tile of 64 columns expands the weights anew, and the plain route only once. The limit is unmeasured.
-        return x.shape[0] * x.shape[2] <= 2048
-    return True
+        return columns <= 2048
+    # PyTorch's dense kernels run near the machine's peak on large products, at about twice ours per weight.
+    large = layout.inputs * layout.outputs >= 64 * 64 and columns >= 512
+    return not (large and owned > 0.6 * layout.numel)
+
+
+def packing_wins(x: Tensor, layout: Layout) -> bool:
+    """Whether a dense weight is worth packing for one call on the CPU."""
+    return x.numel() > 0 and layout.numel >= 4096

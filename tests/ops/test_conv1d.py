@@ -17,7 +17,8 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 @pytest.fixture(autouse=True)
 def _always_packed(monkeypatch):
-    monkeypatch.setattr(import_module("maskedrl.ops.conv1d"), "packed_wins", lambda *_: True)
+    for rule in ("packed_wins", "packing_wins"):
+        monkeypatch.setattr(import_module("maskedrl.ops.conv1d"), rule, lambda *_: True)
 
 
 def random_weight(layout, density=0.25, spare=0):
@@ -71,13 +72,13 @@ def test_any_convolution_matches_float64(instruction_set, set_threads, data):
         integer(1, 3),
         output_padding=integer(0, stride - 1) if transposed else 0,
     )
-    length = one_of(1, 2, 3, 8, 13, 70)
+    length = one_of(1, 2, 3, 8, 13, 70, 115)
     assume(spec.output_length(length) > 0)
     orders = one_of(*MEMORY_ORDERS), one_of(*MEMORY_ORDERS)
     needs = one_of((1, 1, 1), (0, 1, 1), (1, 0, 0), (0, 0, 1), (0, 1, 0))
     check(
         spec,
-        one_of(1, 2, 5, 16, 32, 37),
+        one_of(1, 2, 5, 16, 32, 37, 131 if length < 20 else 3),
         length,
         one_of(0.25, 0.03, 1, 0),
         *orders,
@@ -95,6 +96,10 @@ def test_any_convolution_matches_float64(instruction_set, set_threads, data):
         ((128, 128, 4), True, 2, 1, 32, 4),
         ((300, 200, 5), False, 1, 2, 2, 4),
         ((2100, 40, 1), False, 1, 0, 70, 1),
+        ((70, 130, 1), False, 1, 0, 2570, 1),
+        ((333, 410, 5), False, 1, 2, 2, 2),
+        ((130, 90, 3), False, 2, 1, 2, 7),
+        ((130, 90, 4), True, 2, 1, 1, 3),
         ((24, 30, 7), False, 1, 3, 3, 900),
     ],
 )
@@ -104,6 +109,15 @@ def test_threaded_sizes(
     set_threads(threads)
     spec = ConvSpec(Layout(shape, transposed), stride, (padding, padding))
     check(spec, batch, length, order="batch_last", dy_order="batch_last", last=True)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("order", ["contiguous", "broadcast"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_long_sequences(instruction_set, set_threads, threads, order, transposed):
+    set_threads(threads)
+    spec = ConvSpec(Layout((70, 30, 3), transposed), padding=(5, 5), dilation=40)
+    check(spec, 5, 203, order=order, dy_order=order)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -199,7 +213,7 @@ def test_compiles_as_one_graph(case):
 
 def test_opcheck():
     values, bits = random_weight(Layout((20, 70, 3)))
-    common, geometry = ("cpu", torch.randn(5, 70, 6), values.detach(), bits), (1, 1, 1, False)
+    common, geometry = ("cpu", torch.randn(5, 70, 6), values.detach(), bits), (1, 1, 1, False, False)
     torch.library.opcheck(torch.ops.maskedrl.conv1d_forward, (*common, None, *geometry, 6, True))
     torch.library.opcheck(
         torch.ops.maskedrl.conv1d_backward, (*common, torch.randn(5, 20, 6), *geometry, [True] * 3)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from maskedrl.masks import Layout, pack_bits, pack_values
 from maskedrl.ops import expand
+from maskedrl.ops.expand import pack
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -36,6 +37,15 @@ def test_values_land_in_their_places(
     assert torch.equal(dense, weight * mask + based * base)
     assert torch.equal(values.grad, torch.cat([pack_values(grad, mask, layout), 0 * spare]))
     assert not based or torch.equal(base.grad, grad)
+
+
+@given(channels=st.tuples(sizes, sizes), taps=st.integers(1, 9), transposed=st.booleans())
+def test_packing_by_kernel(instruction_set, channels, taps, transposed):
+    layout = Layout((*channels, taps), transposed)
+    weight, mask = torch.randn(layout.shape), torch.rand(layout.shape) < 0.3
+    values, bits = pack(weight, mask, layout)
+    assert torch.equal(values, pack_values(weight, mask, layout))
+    assert torch.equal(bits, pack_bits(mask, layout))
 
 
 def test_second_derivatives_and_compilation():
