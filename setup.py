@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ninja
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -33,7 +33,7 @@ HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
 OPENMP = ["-fopenmp"] if LINUX else []
 LINK = ["-shared", "-s"] if LINUX else ["-bundle", "-undefined", "dynamic_lookup"]
 
-# Oldest first: of inline functions compiled more than once, the linker keeps the first, which all CPUs can run.
+# Oldest first: the linker keeps the first copy of an inline function, which all CPUs can then run.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mpopcnt"]
@@ -42,9 +42,8 @@ if platform.machine() == "x86_64":
         "avx512": [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"],
     }
 
-# Machine code for Ampere to Hopper; the driver compiles the PTX for older and newer cards.
-CUDA_TARGETS = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 86, 90)]
-CUDA_TARGETS += ["-gencode=arch=compute_75,code=compute_75"]
+# One pass of the front end gives machine code for Turing to Hopper, and PTX for newer cards.
+CUDA_TARGETS = ["-arch=compute_75", "-code=sm_75,sm_80,sm_86,sm_90,compute_75"]
 
 Objects = dict[str, tuple[Path, list[str]]]  # object file: its source and compiler command
 
@@ -62,12 +61,10 @@ def cuda_recipe() -> tuple[Objects, list[str]]:
     objects = {"module.o": (CSRC / "bindings/cuda.cpp", [*CXX, *COMMON, *HOST, "-O2"])}
     compiler = [*nvcc, *COMMON, f"-Xcompiler={','.join(HOST)}"]
     objects |= {f"{s.stem}.o": (s, compiler) for s in sorted(CSRC.glob("cuda/*.cu"))}
-    return objects, [*nvcc, "-shared", "--cudart=static"]
+    return objects, [*nvcc, "-shared", "--cudart=static", "-Xlinker=-s"]
 
 
-RECIPES = {"maskedrl._cpu": cpu_recipe} | (
-    {"maskedrl._cuda": cuda_recipe} if NVCC and (CSRC / "cuda").is_dir() else {}
-)
+RECIPES = {"maskedrl._cpu": cpu_recipe} | ({"maskedrl._cuda": cuda_recipe} if NVCC else {})
 
 
 class NinjaBuild(build_ext):
@@ -94,5 +91,9 @@ def quote(command: list[str]) -> str:
 
 
 setup(
-    ext_modules=[Extension(name, [], optional=True) for name in RECIPES], cmdclass={"build_ext": NinjaBuild}
+    # PyPI's `kernels` owns that import name, so the Triton kernels ship inside the package.
+    packages=[*find_packages(include=["maskedrl*"]), "maskedrl.kernels"],
+    package_dir={"maskedrl.kernels": "kernels"},
+    ext_modules=[Extension(name, [], optional=True) for name in RECIPES],
+    cmdclass={"build_ext": NinjaBuild},
 )

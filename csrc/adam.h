@@ -57,7 +57,8 @@ MASKEDRL_PORTABLE Factors factors(const Settings& s, Index step) {
 
 // Updates both moments, and with Amsgrad the peak of the second. Returns the new weight.
 template <bool Amsgrad>
-MASKEDRL_PORTABLE float update(const Factors& f, float weight, float grad, float& mean, float& square, float* peak) {
+MASKEDRL_PORTABLE float update(const Factors& f, float weight, float grad, float& mean, float& square,
+                               float* peak) {
   const float g = grad * f.grad_scale;
   const float m = mean + (g - mean) * f.rate1;
   float v = square * f.beta2 + g * g * f.rate2;

@@ -34,11 +34,14 @@ MASKEDRL_PORTABLE double exact_distance(const float* x, const float* code, Index
   return total;
 }
 
-// Stores the result for a row of the G * N, searching again in double if float's squares left their range.
-MASKEDRL_PORTABLE void settle(const Problem& p, Index row, Match match) {
+// Stores a row's result, given its best in each part of the codebook: `matches` is (parts, G * N).
+// If float's squares overflowed or vanished, it searches again in double.
+MASKEDRL_PORTABLE void settle(const Problem& p, Index row, const Match* matches, Index parts) {
+  Match match = no_match();
+  for (Index part = 0; part < parts; ++part) match = better(match, matches[part * p.G * p.N + row]);
   const float *x = p.x + row * p.D, *codes = p.codes + row / p.N * p.K * p.D;
-  const bool trusted =
-      match.distance < INFINITY && (match.distance > 1e-30f || exact_distance(x, codes + match.code * p.D, p.D) == 0);
+  const bool trusted = match.distance < INFINITY &&
+                       (match.distance > 1e-30f || exact_distance(x, codes + match.code * p.D, p.D) == 0);
   Index best = trusted ? match.code : -1;
   double least = INFINITY;
   for (Index k = 0; !trusted && k < p.K; ++k) {

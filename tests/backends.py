@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from maskedrl.ops.backend import kernels
+from maskedrl.ops.backend import kernels, missing
 
 ROUTES = [
     *(pytest.param(("cpu", "cpu", name), id=name) for name in kernels("cpu").instruction_sets()),
     pytest.param(("cpu", "reference", None), id="reference"),
-    pytest.param(("cuda", "", None), id="cuda", marks=pytest.mark.gpu),
+    pytest.param(("cuda", "cuda", None), id="cuda", marks=pytest.mark.gpu),
     pytest.param(("cuda", "reference", None), id="cuda-reference", marks=pytest.mark.gpu),
 ]
 
@@ -16,7 +16,9 @@ ROUTES = [
 @pytest.fixture(params=ROUTES, name="device")
 def each_route(request, monkeypatch):
     device, backend, instruction_set = request.param
-    monkeypatch.setenv("MASKEDRL_BACKEND", backend)
+    if backend == "cuda" and (reason := missing(backend)):
+        pytest.skip(reason)
+    monkeypatch.setenv("MASKEDRL_BACKEND", backend)  # forced, so that a kernel that fails cannot fall back
     before = kernels("cpu").instruction_set()
     kernels("cpu").use_instruction_set(instruction_set or before)
     yield device

@@ -4,52 +4,40 @@
 #include <vector>
 
 #include "../adam.h"
-#include "bindings/tensor.h"
+#include "bindings/dlpack.h"
 
 namespace maskedrl::adam {
 
-// The entries of a contiguous tensor of any shape. A step reads a thousand of these, so it asks for little.
-template <class T>
-View<T, 1> flat_view(py::handle tensor, const char* name, Device device) {
-  if (tensor.is_none()) return {};
-  static const py::handle numel = Torch::name("numel"), is_contiguous = Torch::name("is_contiguous");
-  const Torch& torch = Torch::get();
-  const auto call = [&](py::handle method) {
-    PyObject* value = PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr());
-    if (!value) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(value);
-  };
-  const Index count = PyLong_AsLongLong(call(numel).ptr());
-  const bool usable = holds<T>(tensor) && (count < 2 || call(is_contiguous).ptr() == Py_True) &&
-                      py::getattr(tensor, device == Device::cpu ? torch.is_cpu : torch.is_cuda).ptr() == Py_True;
-  require(usable, name, "has the wrong dtype, device or strides; move the model before its first optimiser step");
-  T* data = static_cast<T*>(PyLong_AsVoidPtr(call(torch.data_ptr).ptr()));
-  require(data || count == 0, name, "has no storage");
-  return {data, {count}, {1}};
-}
+using dlpack::flat_view;
 
-// Without `with_state`, only what the gradient's norm needs.
-inline std::vector<Slot> read_slots(const py::list& tuples, Device device, bool with_state) {
+constexpr int kNoGpu = -1;
+
+// The caller vouches that each index lies within its parameter. Without `with_state`, only what the norm
+// needs.
+inline std::vector<Slot> read_slots(const py::list& tuples, int gpu, bool with_state) {
   std::vector<Slot> slots;
   slots.reserve(tuples.size());
   for (py::handle item : tuples) {
-    const auto fields = item.cast<py::tuple>();
-    require(fields.size() == 8, "a slot", "must have eight fields");
-    const auto grad = flat_view<const float>(fields[1], "a gradient", device);
-    const auto index = flat_view<const Index>(fields[2], "a mask's index", device);
+    require(PyTuple_Check(item.ptr()) && PyTuple_GET_SIZE(item.ptr()) == 8, "a slot",
+            "must be a tuple of eight");
+    const auto field = [&](int i) { return py::handle(PyTuple_GET_ITEM(item.ptr(), i)); };
+    const auto grad = flat_view<const float>(field(1), "a gradient", gpu);
+    const auto index = flat_view<const Index>(field(2), "a mask's index", gpu);
     Slot& slot = slots.emplace_back();
     slot.grad = grad.data;
     slot.index = index.data;
-    slot.count = fields[2].is_none() ? grad.size[0] : index.size[0];
+    slot.count = field(2).is_none() ? grad.size[0] : index.size[0];
     if (!with_state) continue;
-    const auto sized = [&](int field, const char* name, Index count, bool optional = false) {
-      const auto tensor = flat_view<float>(fields[field], name, device);
-      require(tensor.size[0] == count || (optional && fields[field].is_none()), name,
+    const auto sized = [&](int i, const char* name, Index count, bool optional = false) {
+      const auto tensor = flat_view<float>(field(i), name, gpu);
+      require(tensor.size[0] == count || (optional && field(i).is_none()), name,
               "does not fit its parameter; call the optimiser's finish() before resizing a parameter");
       return tensor.data;
     };
-    slot.param = sized(0, "the gradient", grad.size[0]);
-    slot.step = flat_view<Index>(fields[3], "step", device).data;
+    const auto param = flat_view<float>(field(0), "a parameter", gpu);
+    require(param.size[0] == grad.size[0], "a gradient", "does not fit its parameter");
+    slot.param = param.data;
+    slot.step = flat_view<Index>(field(3), "step", gpu).data;
     require(slot.step, "step", "is missing");
     slot.exp_avg = sized(4, "exp_avg", slot.count);
     slot.exp_avg_sq = sized(5, "exp_avg_sq", slot.count);
@@ -59,7 +47,13 @@ inline std::vector<Slot> read_slots(const py::list& tuples, Device device, bool 
   return slots;
 }
 
-inline Settings read_settings(py::handle tuple, py::handle grad_norm, Device device) {
+inline float* read_norm(py::handle out, int gpu) {
+  const auto norm = flat_view<float>(out, "out", gpu);
+  require(norm.size[0] == 1, "out", "must hold one number");
+  return norm.data;
+}
+
+inline Settings read_settings(py::handle tuple, py::handle grad_norm, int gpu) {
   const auto number = [&](const char* name) { return tuple.attr(name).cast<double>(); };
   const py::object lr = tuple.attr("lr");
   const bool lr_is_number = py::isinstance<py::float_>(lr);
@@ -72,8 +66,8 @@ inline Settings read_settings(py::handle tuple, py::handle grad_norm, Device dev
                           number("max_grad_norm"),
                           tuple.attr("ema_every").cast<Index>(),
                           tuple.attr("maximize").cast<bool>(),
-                          lr_is_number ? nullptr : flat_view<const float>(lr, "lr", device).data,
-                          flat_view<const float>(grad_norm, "the gradient's norm", device).data};
+                          lr_is_number ? nullptr : flat_view<const float>(lr, "lr", gpu).data,
+                          flat_view<const float>(grad_norm, "the gradient's norm", gpu).data};
   require(settings.ema_every > 0, "ema_every", "must be positive");
   return settings;
 }

@@ -13,7 +13,8 @@ inline Problem read_problem(py::handle x_tensor, py::handle codebook, py::handle
   const auto [G, N, D] = x.size;
   const Index K = codes.size[1];
   require(codes.size[0] == G && codes.size[2] == D, "codebook", "does not match x");
-  require(0 < K && K <= 1 << 30 && D > 0, "codebook", "must have from 1 to 2^30 codes, of one coordinate or more");
+  require(0 < K && K <= 1 << 30 && D > 0, "codebook",
+          "must have from 1 to 2^30 codes, of one coordinate or more");
   require(index.size[0] == G && index.size[1] == N, "out", "does not match x");
   return {x.data, codes.data, index.data, G, N, K, D};
 }

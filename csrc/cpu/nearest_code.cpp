@@ -11,7 +11,7 @@ namespace {
 
 using nearest::Match;
 
-constexpr Index kRows = 4 * kLanes;     // rows in one task
+constexpr Index kRows = 4 * kLanes;    // rows in one task
 constexpr Index kPerThread = 1 << 17;  // fewer squared differences do not repay waking a thread
 
 // Some rows against the codes from `first` up to `last`.
@@ -95,7 +95,8 @@ void across_coordinates(const Task& t, Index row) {
     }
   for (Index r = row; r < t.rows; ++r) {
     Match match = nearest::no_match();
-    for (int i = 0; i < kLanes; ++i) match = nearest::better(match, {best[r - row].distance[i], best[r - row].code[i]});
+    for (int i = 0; i < kLanes; ++i)
+      match = nearest::better(match, {best[r - row].distance[i], best[r - row].code[i]});
     t.matches[r] = match;
   }
 }
@@ -130,11 +131,7 @@ void nearest_code(Isa, const nearest::Problem& p, int threads) {
               p.K * (part + 1) / parts, p.D, &matches[part * rows + row]},
              columns.data() + share * p.D * kRows);
     }
-  for (Index row = 0; row < rows; ++row) {
-    Match match = matches[row];
-    for (Index part = 1; part < parts; ++part) match = nearest::better(match, matches[part * rows + row]);
-    nearest::settle(p, row, match);
-  }
+  for (Index row = 0; row < rows; ++row) nearest::settle(p, row, matches.data(), parts);
 }
 
 template void nearest_code(Target, const nearest::Problem&, int);

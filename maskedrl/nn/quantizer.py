@@ -54,27 +54,29 @@ class VectorQuantizer(nn.Module):
         self.codebook = nn.Parameter(self._projected(codes).to(device))
         # Vectors seen since each code was last chosen. All start dead, so the first batches place them.
         self.register_buffer("idle", torch.full((num_codes,), PATIENCE * num_codes))
+        # Which codes the last step placed, and where. Once frozen, `placements` holds all the codes.
         self.register_buffer("placed", torch.zeros(num_codes, dtype=torch.bool))
         self.register_buffer("placements", torch.zeros(num_codes, dim))
         self.register_buffer("cursor", torch.tensor(0))
         self.register_buffer("random", random.to(device))
         self.register_buffer("frozen", torch.tensor(False))
-        self._seen_unfrozen: tuple[int, int] | None = None
+        self._flag_read: tuple[tuple[int, int], bool] | None = None
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if z.shape[-1:] != (self.dim,) or not z.is_floating_point():
             raise UserError(f"expected floats of shape (..., {self.dim}), not {z.dtype} {tuple(z.shape)}")
         rows = z.reshape(-1, self.dim)
-        adapting = torch.is_grad_enabled() and self._learns() and self.training and rows.shape[0] > 0
+        learning = torch.is_grad_enabled() and self._learns()
+        adapting = learning and self.training and rows.shape[0] > 0 and not _recomputing()
         if adapting:
             self._revive(rows.detach())
-        index = nearest_code(rows, self.codebook)
+        codebook = self._codes() if learning else self._codes().detach()
+        index = nearest_code(rows, codebook)
         found, safe = index >= 0, index.clamp(min=0)
         if adapting:
             hits = torch.zeros_like(self.idle).scatter_add_(0, safe, found.long())
             self.idle.add_(found.sum()).masked_fill_(hits > 0, 0)
 
-        codebook = torch.where(self.frozen, self.codebook.detach(), self.codebook)
         # On each device, the lookup whose gradient is repeatable and fast.
         codes = codebook.index_select(0, safe) if codebook.is_cpu else F.embedding(safe, codebook)
         quantized = codes.detach().to(z.dtype) + (rows - rows.detach())
@@ -93,34 +95,37 @@ class VectorQuantizer(nn.Module):
     def project_(self) -> Self:
         """Move codes that lie outside the ball |code|^2 <= max_sq_norm onto it. Call it after each update."""
         if self.max_sq_norm is not None:
-            self.codebook.copy_(torch.where(self.frozen, self.codebook, self._projected(self.codebook)))
+            self.codebook.copy_(torch.where(self.frozen, self.placements, self._projected(self.codebook)))
         return self
 
+    @torch.no_grad()
     def freeze(self) -> Self:
         """Fix the codebook for good, in train mode too. A state_dict carries this."""
+        self.placements.copy_(self._codes())
         self.frozen.fill_(True)
-        self.codebook.requires_grad_(False).grad = None
+        self.codebook.grad = self._flag_read = None
         return self
 
     def extra_repr(self) -> str:
         return f"{self.num_codes}, {self.dim}, commitment={self.commitment}, max_sq_norm={self.max_sq_norm}"
 
+    def _codes(self) -> Tensor:
+        # Frozen codes come from a buffer, which no optimiser can reach.
+        return torch.where(self.frozen, self.placements, self.codebook)
+
     def _learns(self) -> bool:
-        """Whether the codebook takes gradients. If frozen it takes none: zeros would let it decay."""
-        if self.codebook.requires_grad and not torch.compiler.is_compiling() and not self.frozen.is_meta:
-            # Reading the flag waits for the device, so it is read only after it was written or replaced.
-            stamp = id(self.frozen), self.frozen._version
-            if stamp != self._seen_unfrozen and self.frozen:
-                self.freeze()
-            else:
-                self._seen_unfrozen = stamp
-        return self.codebook.requires_grad
+        """Whether the codebook takes gradients. Compiled code cannot ask, and gives a frozen one zeros."""
+        if not self.codebook.requires_grad or torch.compiler.is_compiling() or self.frozen.is_meta:
+            return self.codebook.requires_grad
+        # Reading the flag waits for the device, so it is read only after it was written or replaced.
+        stamp = id(self.frozen), self.frozen._version
+        if self._flag_read is None or self._flag_read[0] != stamp:
+            self._flag_read = stamp, bool(self.frozen)
+        return not self._flag_read[1]
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        was_frozen = not self.frozen.is_meta and bool(self.frozen)
+        self._flag_read = None
         super()._load_from_state_dict(*args, **kwargs)
-        if not self.frozen.is_meta and bool(self.frozen) != was_frozen:
-            self.codebook.requires_grad_(was_frozen).grad = None
 
     def _projected(self, codes: Tensor) -> Tensor:
         if self.max_sq_norm is None:
@@ -140,12 +145,18 @@ class VectorQuantizer(nn.Module):
         self.cursor.add_(offers).remainder_(self.num_codes)
         offered = rows.index_select(0, (start + self.random % (stop - start)).clamp(max=count - 1))
         offered = self._projected(offered).to(self.codebook.dtype)
-        take = (self.idle >= PATIENCE * self.num_codes) & (turn < offers) & offered.isfinite().all(1)
+        dead = self.idle >= PATIENCE * self.num_codes
+        take = dead & (turn < offers) & offered.isfinite().all(1) & ~self.frozen
 
         # Each placement is made again in the next step. By then DistributedDataParallel has sent the first
         # rank's buffers to all, so ranks that saw different rows agree on the codebook.
         self.placements.copy_(torch.where(take[:, None], offered, self.placements))
-        moving = (take | self.placed) & ~self.frozen
+        moving = take | self.placed | self.frozen
         self.codebook.copy_(torch.where(moving[:, None], self.placements, self.codebook))
         self.placed.copy_(take)
         self.idle.masked_fill_(take, 0)
+
+
+def _recomputing() -> bool:
+    """Activation checkpointing runs forward again during backward, and must find the same codes."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

@@ -146,9 +146,16 @@ def missing(backend: str, device: torch.device | None = None) -> str | None:
 
 
 def launch(backend: str, kernel: str, *args: Any) -> Any:
-    """Call a kernel. A C++ kernel takes torch's thread count as its last argument."""
+    """Call a kernel. A C++ one also gets torch's thread count; a CUDA one, its device and current stream."""
     if backend == "cpu":
         args = (*args, torch.get_num_threads())
+    elif backend == "cuda":
+        first = args[0]
+        while not isinstance(first, torch.Tensor):
+            first = first[0]
+        with torch.cuda.device(first.device):
+            stream = torch.cuda.current_stream()
+            return getattr(kernels(backend), kernel)(*args, stream.device_index, stream.cuda_stream)
     return getattr(kernels(backend), kernel)(*args)
 
 

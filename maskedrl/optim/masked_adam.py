@@ -90,6 +90,7 @@ class MaskedAdam(Optimizer):
             ]
         param_group["params"] = [*dict.fromkeys(params)]
 
+    @torch._disable_dynamo  # it is one kernel already
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._require_live_weights("step")
         with torch.enable_grad():

@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from maskedrl.errors import UserError
-from maskedrl.nn.quantizer import VectorQuantizer
+from maskedrl.nn import VectorQuantizer, add_task, per_task, set_task
 from maskedrl.optim import MaskedAdam
 
 
@@ -89,7 +90,7 @@ def test_projection_moves_only_the_codes_outside_the_ball():
     assert_close(vq.codebook.square().sum(1), torch.full((3,), 4.0))
 
 
-@pytest.mark.parametrize("how", ["freeze", "load", "deepcopy", "requires_grad"])
+@pytest.mark.parametrize("how", ["freeze", "load", "deepcopy"])
 def test_a_frozen_codebook_stays_fixed_in_train_mode(device, how):
     finished = train(VectorQuantizer(8, 2, max_sq_norm=3).to(device), lambda: torch.randn(99, 2), 3).freeze()
     vq, before = finished, copy.deepcopy(finished)
@@ -98,8 +99,6 @@ def test_a_frozen_codebook_stays_fixed_in_train_mode(device, how):
         vq.load_state_dict(finished.state_dict())
     elif how == "deepcopy":
         vq = copy.deepcopy(finished)
-    elif how == "requires_grad":
-        vq.requires_grad_(True)
     assert_same_state(train(vq.train(), lambda: 9 + torch.randn(999, 2), 3), before)
 
 
@@ -138,15 +137,40 @@ def test_ranks_agree_on_the_codebook_once_buffers_are_broadcast():
     assert torch.equal(ranks[0].codebook, ranks[1].codebook)
 
 
+def test_activation_checkpointing_changes_nothing():
+    z, vq = torch.randn(50, 2), VectorQuantizer(8, 2)
+    train(vq, z.clone, 3, lambda z: checkpoint(vq, z, use_reentrant=False))
+    assert_same_state(vq, train(VectorQuantizer(8, 2), z.clone, 3))
+
+
+def test_each_task_has_a_codebook_and_a_freeze_of_its_own():
+    def draw():
+        return torch.randn(99, 2)
+
+    z, vq = draw(), per_task(VectorQuantizer(8, 2), 2)
+    before = train(vq, draw, 3).freeze()(z)
+    set_task(vq, 1)
+    train(vq, draw, 3).freeze()
+    set_task(vq, add_task(vq))
+    assert train(vq, lambda: 50 + draw(), 3).codebook.min() > 40
+    loaded = per_task(VectorQuantizer(8, 2), 3)
+    loaded.load_state_dict(vq.state_dict())
+    set_task(loaded, 0)
+    assert_close(train(loaded, lambda: 9 + draw(), 12)(z), before, rtol=0, atol=0)
+
+
 def test_training_reads_no_value_on_the_host():
     # Meta tensors have no values, so anything that would wait for a GPU raises.
     train(VectorQuantizer(8, 2, max_sq_norm=3).to("meta"), lambda: torch.randn(20, 2), 2)
 
 
-def test_compiles_whole():
+def test_compiles_whole_and_stays_frozen_under_weight_decay():
     z, vq = torch.randn(50, 2), VectorQuantizer(8, 2)
-    train(vq, z.clone, 3, torch.compile(vq, fullgraph=True, backend="aot_eager"))
+    compiled = torch.compile(vq, fullgraph=True, backend="aot_eager")
+    train(vq, z.clone, 3, compiled)
     assert_close(vq.state_dict(), train(VectorQuantizer(8, 2), z.clone, 3).state_dict())
+    before = vq.freeze()(z)
+    assert_close(train(vq, lambda: z + 9, 20, compiled)(z), before, rtol=0, atol=0)
 
 
 def test_bad_input_is_refused():

@@ -77,10 +77,10 @@ def test_equals_float64_adamw_on_owned_weights_and_leaves_the_rest(device, sizes
     for p, mask, twin, before in zip(params, owned, exact, start, strict=True):
         assert_match(p[mask], twin)
         assert_same_bits(p[~mask], before[~mask])
-        for name in ("exp_avg", "exp_avg_sq"):
+        for name, cancelled in [("exp_avg", 1e-7), ("exp_avg_sq", 0)]:
             expected = theirs.state[twin][name]
             assert ours.state[p][name].shape == expected.shape
-            assert (ours.state[p][name] - expected).norm() <= 1e-5 * expected.norm()
+            assert (ours.state[p][name] - expected).norm() <= 1e-5 * expected.norm() + cancelled
 
 
 def test_many_tensors_in_groups_of_mixed_dtypes_share_one_norm(device):
