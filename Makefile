@@ -1,0 +1,28 @@
+# Each command makes an environment of its own, with the versions in constraints.txt.
+PYTHON ?= python3
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv-demo/ready
+	.venv-demo/bin/maskedrl demo $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/pytest $(ARGS)
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+
+benchmarks: .venv-test/ready
+	.venv-test/bin/pytest benchmarks $(ARGS)
+
+EXTRAS_demo := sim
+EXTRAS_test := sim,dev
+
+.venv-%/ready: $(SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS_$*)]'
+	touch $@
