@@ -154,8 +154,8 @@ def launch(backend: str, kernel: str, *args: Any) -> Any:
         while not isinstance(first, torch.Tensor):
             first = first[0]
         with torch.cuda.device(first.device):
-            stream = torch.cuda.current_stream()
-            return getattr(kernels(backend), kernel)(*args, stream.device_index, stream.cuda_stream)
+            stream = torch.cuda.current_stream().cuda_stream
+            return getattr(kernels(backend), kernel)(*args, first.device.index, stream)
     return getattr(kernels(backend), kernel)(*args)
 
 
