@@ -14,40 +14,45 @@ struct Tile {
   Vec x[kBlock][kWidth], dx[kBlock][kWidth];
 };
 
-// Adds up the lanes of a stream of vectors, kLanes of them at a time, into consecutive floats.
+// Adds up the lanes of a stream of vectors into consecutive floats. Sums are long chains of shuffles, so they
+// wait until there are several to overlap.
 class LaneSums {
  public:
-  static constexpr unsigned kSize = 2 * kBlock;
+  static constexpr int kBatch = 64;
+  using Queue = Vec[kBatch + kBlock];
 
-  LaneSums(Vec* ring, float* to, Index size, bool adds)
-      : ring_(ring), to_(to), end_(to + size), adds_(adds) {}
+  LaneSums(Queue& queue, float* to, Index size, bool adds)
+      : queue_(queue), next_(queue), to_(to), end_(to + size), adds_(adds) {}
 
-  MASKEDRL_INLINE void push(Vec products) { ring_[head_++ % kSize] = products; }
+  MASKEDRL_INLINE void push(Vec products) { *next_++ = products; }
 
-  MASKEDRL_INLINE void flush() {
-    for (; head_ - tail_ >= kLanes; tail_ += kLanes) write(kLanes);
-    if (head_ == tail_) head_ = tail_ = 0;  // keeps to the cache lines in use
+  // Makes room for a word's worth of pushes.
+  MASKEDRL_INLINE void make_room() {
+    if (next_ - queue_ >= kBatch) drain();
   }
 
-  void finish() {
-    const int count = int(head_ - tail_);
-    if (count == 0) return;
-    while (head_ - tail_ < kLanes) push(Vec{});
-    write(count);
+  MASKEDRL_INLINE void finish() {
+    while ((next_ - queue_) % kLanes) push(Vec{});
+    drain();
   }
 
  private:
-  MASKEDRL_INLINE void write(int count) {
-    const Vec sums = row_sums(ring_ + tail_ % kSize);
-    if (end_ - to_ > 256) __builtin_prefetch(to_ + 256, 1);  // lines past the end are another thread's
-    store(to_, adds_ ? load(to_, count) + sums : sums, count);
-    to_ += count;
+  MASKEDRL_INLINE void drain() {
+    const Vec* from = queue_;
+    for (; next_ - from >= kLanes; from += kLanes) {
+      const Vec sums = row_sums(from);
+      const int count = lanes_left(end_ - to_);
+      if (end_ - to_ > 256) __builtin_prefetch(to_ + 256, 1);  // lines past the end are another thread's
+      store(to_, adds_ ? load(to_, count) + sums : sums, count);
+      to_ += count;
+    }
+    const Vec* const rest = next_;
+    for (next_ = queue_; from < rest; ++from) push(*from);
   }
 
-  Vec* ring_;
+  Vec *queue_, *next_;
   float *to_, *end_;
   bool adds_;
-  unsigned head_ = 0, tail_ = 0;
 };
 
 struct Panel {
@@ -68,9 +73,10 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
     const IntVec column = lane_numbers() + (overlap.first_vector + v) * kLanes;
     inside[v] = (column >= int(overlap.columns.begin)) & (column < int(overlap.columns.end));
   }
-  Vec ring[LaneSums::kSize];
-  LaneSums sums(ring, panel.dvalues, Dw ? panel.size : 0, panel.adds);
-  Vec* const x_tile = tile.x[0] + overlap.first_vector;
+  LaneSums::Queue queue;
+  LaneSums sums(queue, panel.dvalues, Dw ? panel.size : 0, panel.adds);
+  Vec* x_tile = tile.x[0] + overlap.first_vector;
+  asm("" : "+r"(x_tile));  // or GCC adds the two terms again for every weight
   const Word* const words = panel.words;
   const float *values = panel.values, *dy_row = panel.dy;
   for (Index row = 0, rows = panel.rows, pitch = panel.dy_pitch; row < rows; ++row, dy_row += pitch) {
@@ -95,7 +101,7 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
         for (int v = 0; v < V; ++v) x[kBlock * kWidth + v] += w * dy[v];
       }
     }
-    if constexpr (Dw) sums.flush();
+    if constexpr (Dw) sums.make_room();
   }
   if constexpr (Dw) sums.finish();
 }
