@@ -4,13 +4,9 @@
 #include <vector>
 
 #include "../adam.h"
-#include "bindings/dlpack.h"
+#include "bindings/tensor.h"
 
 namespace maskedrl::adam {
-
-using dlpack::flat_view;
-
-constexpr int kNoGpu = -1;
 
 // The caller vouches that each index lies within its parameter. Without `with_state`, only what the norm
 // needs.

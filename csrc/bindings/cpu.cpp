@@ -12,7 +12,7 @@
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace maskedrl;
-  Torch::get();
+  dlpack::connect();
   cpu::active_instruction_set = int(cpu::instruction_sets().size()) - 1;
 
   bindings::bind_packed(module);

@@ -13,9 +13,9 @@ struct Scratch {
   Scratch(Index count, int device) {
     using namespace py::literals;
     const py::module_ torch = py::module_::import("torch");
-    tensor = torch.attr("empty")(ceil_div(count * sizeof(T), sizeof(Index)), "dtype"_a = Torch::get().int64,
+    tensor = torch.attr("empty")(ceil_div(count * sizeof(T), sizeof(Index)), "dtype"_a = torch.attr("int64"),
                                  "device"_a = torch.attr("device")("cuda", device));
-    data = reinterpret_cast<T*>(dlpack::flat_view<Index>(tensor, "scratch", device).data);
+    data = reinterpret_cast<T*>(flat_view<Index>(tensor, "scratch", device).data);
   }
 
   py::object tensor;
@@ -35,7 +35,7 @@ void run(Kernel kernel, const Scratch<T>& scratch, int device, std::uintptr_t st
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace maskedrl;
-  Torch::get();
+  dlpack::connect();
 
   module.def("grad_norm", [](const py::list& tuples, py::handle out, int device, std::uintptr_t stream) {
     const auto slots = adam::read_slots(tuples, device, false);
@@ -50,7 +50,7 @@ PYBIND11_MODULE(_cuda, module) {
   });
   module.def("nearest_code",
              [](py::handle x, py::handle codebook, py::handle out, int device, std::uintptr_t stream) {
-               const auto problem = nearest::read_problem(x, codebook, out, Device::cuda);
+               const auto problem = nearest::read_problem(x, codebook, out, device);
                const Scratch<nearest::Match> scratch(cuda::nearest_code_scratch(problem), device);
                run(cuda::nearest_code, scratch, device, stream, problem);
              });

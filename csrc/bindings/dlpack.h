@@ -1,13 +1,17 @@
-// A tensor's description through DLPack's C exchange table: a stable ABI, and far cheaper than Python
-// attributes.
+// A tensor's description through DLPack's C exchange table: a stable ABI, unlike torch's own, and far cheaper
+// than Python attributes.
 #pragma once
 
-#include "bindings/tensor.h"
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
 
 namespace maskedrl::dlpack {
 
+namespace py = pybind11;
+
 constexpr int kCpu = 1, kCuda = 2;
-constexpr int kInt = 0, kFloat = 2;
+constexpr int kInt = 0, kFloat = 2, kBool = 6;
 
 // DLTensor and DLPackExchangeAPI, as version 1 of the standard lays them out.
 struct Tensor {
@@ -15,7 +19,7 @@ struct Tensor {
   std::int32_t device_type, device_id, ndim;
   std::uint8_t code, bits;
   std::uint16_t lanes;
-  const Index *shape, *strides;
+  const std::int64_t *shape, *strides;
   std::uint64_t byte_offset;
 };
 
@@ -25,37 +29,24 @@ struct Exchange {
   int (*describe)(void* object, Tensor* out);
 };
 
+inline PyTypeObject* tensor_type = nullptr;
+inline const Exchange* exchange = nullptr;
+
+// Called as a module loads, so that an unsuitable torch shows as a back end that is missing.
+inline void connect() {
+  const py::handle type = py::object(py::module_::import("torch").attr("Tensor")).release();
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+  exchange = py::capsule(type.attr("__dlpack_c_exchange_api__"));
+  if (exchange->major != 1 || !exchange->describe)
+    throw py::import_error("torch lacks version 1 of DLPack's exchange table");
+}
+
 // The result borrows from `tensor`.
-inline Tensor describe(py::handle tensor, const char* name) {
-  static const py::handle type = py::object(py::module_::import("torch").attr("Tensor")).release();
-  static const Exchange* exchange = py::capsule(type.attr("__dlpack_c_exchange_api__"));
-  require(exchange->major == 1 && exchange->describe, "this torch",
-          "lacks version 1 of DLPack's exchange table");
-  require(PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())), name,
-          "must be a tensor");
+inline Tensor describe(py::handle tensor) {
+  if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("expected a tensor");
   Tensor result;
   if (exchange->describe(tensor.ptr(), &result) != 0) throw py::error_already_set();
   return result;
-}
-
-// The entries of a contiguous tensor of any shape, on the CPU or, if `gpu` is not negative, on that CUDA
-// device.
-template <class T>
-View<T, 1> flat_view(py::handle tensor, const char* name, int gpu) {
-  if (tensor.is_none()) return {};
-  const Tensor t = describe(tensor, name);
-  require(t.code == (std::is_floating_point_v<T> ? kFloat : kInt) && t.bits == 8 * sizeof(T), name,
-          "has the wrong dtype");
-  require(gpu < 0 ? t.device_type == kCpu : t.device_type == kCuda && t.device_id == gpu, name,
-          "is on the wrong device");
-  Index count = 1;
-  bool contiguous = true;
-  for (int d = t.ndim - 1; d >= 0; count *= t.shape[d--])
-    contiguous &= t.shape[d] == 1 || t.strides[d] == count;
-  if (count == 0) return {};
-  require(contiguous, name, "must be contiguous");
-  require(t.data, name, "has no storage");
-  return {reinterpret_cast<T*>(static_cast<char*>(t.data) + t.byte_offset), {count}, {1}};
 }
 
 }  // namespace maskedrl::dlpack

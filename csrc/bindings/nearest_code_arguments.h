@@ -6,10 +6,10 @@
 
 namespace maskedrl::nearest {
 
-inline Problem read_problem(py::handle x_tensor, py::handle codebook, py::handle out, Device device) {
-  const auto x = contiguous_view<const float, 3>(x_tensor, "x", device);
-  const auto codes = contiguous_view<const float, 3>(codebook, "codebook", device);
-  const auto index = contiguous_view<Index, 2>(out, "out", device);
+inline Problem read_problem(py::handle x_tensor, py::handle codebook, py::handle out, int gpu) {
+  const auto x = contiguous_view<const float, 3>(x_tensor, "x", gpu);
+  const auto codes = contiguous_view<const float, 3>(codebook, "codebook", gpu);
+  const auto index = contiguous_view<Index, 2>(out, "out", gpu);
   const auto [G, N, D] = x.size;
   const Index K = codes.size[1];
   require(codes.size[0] == G && codes.size[2] == D, "codebook", "does not match x");

@@ -62,14 +62,16 @@ inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py
   cpu::dispatch([&](auto isa) { cpu::conv1d_backward(isa, conv, grad, grads); });
 }
 
-// A contiguous dense weight of any rank, as (first, second, taps), checked against the packed one.
+// A contiguous dense weight, checked against the packed one.
 template <class T>
 std::pair<T*, cpu::Packed> dense_weight(py::handle tensor, py::handle bits, bool transposed, Index capacity) {
-  const py::tuple shape = tensor.attr("shape");
-  const auto dense = contiguous_view<T, 3>(tensor.attr("view")(shape[0], shape[1], -1), "the dense weight");
-  const auto weight = packed(bits, dense.size[transposed ? 0 : 1], capacity);
-  require(weight.outputs == dense.size[transposed ? 1 : 0] && weight.taps == dense.size[2], "bits",
-          "does not match the dense weight's shape");
+  const auto dense = flat_view<T>(tensor, "the dense weight");
+  const dlpack::Tensor t = dlpack::describe(tensor);
+  require(t.ndim >= 2, "the dense weight", "needs two dimensions or more");
+  const auto weight = packed(bits, t.shape[transposed ? 0 : 1], capacity);
+  require(weight.outputs == t.shape[transposed ? 1 : 0] &&
+              weight.outputs * weight.inputs * weight.taps == dense.size[0],
+          "bits", "does not match the dense weight's shape");
   return {dense.data, weight};
 }
 
@@ -78,8 +80,6 @@ void expand_as(py::handle values, py::handle bits, py::handle base, bool transpo
                int threads) {
   const auto from = contiguous_view<const T, 1>(values, "values");
   const auto to = dense_weight<T>(dense, bits, transposed, from.size[0]);
-  require(base.is_none() || base.attr("shape").equal(dense.attr("shape")), "base",
-          "must have the dense weight's shape");
   const T* start = base.is_none() ? nullptr : dense_weight<const T>(base, bits, transposed, 0).first;
   py::gil_scoped_release release;
   cpu::dispatch(
@@ -111,12 +111,14 @@ inline void bind_packed(py::module_& module) {
   module.def("conv1d_backward", &conv1d_backward);
   module.def("expand", [](Tensor values, Tensor bits, Tensor base, py::handle /*shape*/, bool transposed,
                           Tensor dense, int threads) {
-    (holds<double>(values) ? expand_as<double> : expand_as<float>)(values, bits, base, transposed, dense,
-                                                                   threads);
+    (holds<double>(dlpack::describe(values)) ? expand_as<double> : expand_as<float>)(values, bits, base,
+                                                                                     transposed, dense,
+                                                                                     threads);
   });
   module.def("gather", [](Tensor dense, Tensor bits, Index /*size*/, bool transposed, Tensor values,
                           int threads) {
-    (holds<double>(values) ? gather_as<double> : gather_as<float>)(dense, bits, transposed, values, threads);
+    (holds<double>(dlpack::describe(values)) ? gather_as<double> : gather_as<float>)(dense, bits, transposed,
+                                                                                     values, threads);
   });
 }
 

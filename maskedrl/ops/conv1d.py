@@ -136,7 +136,8 @@ def _backward(
 def _convolve(
     x: Tensor, values: Tensor, bias: Tensor | None, bits: Tensor, spec: ConvSpec, last: bool, backend: str
 ) -> Tensor:
-    return _forward(backend, x, values, bits, bias, *_geometry(spec), spec.output_length(x.shape[2]), last)[0]
+    length = spec.output_length(x.shape[2])
+    return _forward(backend, x.resolve_neg(), values, bits, bias, *_geometry(spec), length, last)[0]
 
 
 class _PackedConv1d(torch.autograd.Function):
@@ -164,6 +165,7 @@ class _PackedConv1d(torch.autograd.Function):
             y = conv1d_reference(x, weight, None if bias is None else bias.to(x.dtype), ctx.spec)
             grads = differentiable_grads(y, dy, (x, values, bias), needed)
         else:
+            x, dy = x.resolve_neg(), dy.resolve_neg()  # the parts of a conjugate are negated only by a flag
             outputs = _backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec), needed)
             grads = [grad if need else None for grad, need in zip(outputs, needed, strict=True)]
         return *grads, None, None, None, None

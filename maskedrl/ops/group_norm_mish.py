@@ -20,6 +20,7 @@ def group_norm_mish(
     backend = select("group_norm_mish", x.device)
     if addend is not None and addend.shape != x.shape and addend.shape != (*x.shape[:2], 1):
         addend = addend.expand(x.shape)
+    addend = None if addend is None else addend.resolve_neg()
     if (
         backend == REFERENCE
         or x.dtype == torch.float64
@@ -88,6 +89,6 @@ class _GroupNormMish(torch.autograd.Function):
             grads = differentiable_grads(y, dy, (x, weight, bias), ctx.needs_input_grad[:3])
             dshift = dy.sum(2, keepdim=True)
         else:
-            *grads, dshift = _backward(backend, x, weight, bias, dy, groups, eps, shift)
+            *grads, dshift = _backward(backend, x, weight, bias, dy.resolve_neg(), groups, eps, shift)
         daddend = (dshift if shift else dy) if ctx.needs_input_grad[3] else None
         return *grads, daddend, None, None, None

@@ -17,6 +17,7 @@ MEMORY_ORDERS = {
     "batch_last": batch_last,
     "channels_last": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
     "with_gaps": with_gaps,
+    "negated_by_flag": lambda x: torch.complex(x, -x).conj().imag,
     "broadcast": lambda x: x[:1].expand(x.shape),
 }
 
