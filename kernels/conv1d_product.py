@@ -41,7 +41,7 @@ def product_kernel(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A program sums one tile of (target channels, columns) over its split's share of (tap, source channels)."""
+    """A program sums a tile of (target channels, columns) over its share of (tap, source channels)."""
     tile, split, splits = tl.program_id(0).to(INDEX), tl.program_id(1).to(INDEX), tl.num_programs(1)
     first_row = tile % tl.cdiv(rows, ROWS) * ROWS
     row = first_row + tl.arange(0, ROWS)

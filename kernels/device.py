@@ -18,7 +18,7 @@ INT32_REACH = 2**30  # which leaves room for a tile's overhang
 def jit(*specialize: str) -> Callable[[Any], Any]:
     """`triton.jit` that specialises on the named arguments alone.
 
-    By default Triton compiles again whenever any integer turns 1 or a multiple of 16: once a layer, for a U-Net.
+    By default Triton compiles again whenever any integer turns 1 or a multiple of 16, so nearly once a layer.
     """
 
     def decorate(function: Any) -> Any:
@@ -29,10 +29,10 @@ def jit(*specialize: str) -> Callable[[Any], Any]:
     return decorate
 
 
-def start(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+def start(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Launch on the current stream of the first argument's device."""
-    with torch.cuda.device(first.get_device()):
-        kernel[grid](first, *args, enable_fp_fusion=True, **constants)
+    with torch.cuda.device(args[0].get_device()):
+        kernel[grid](*args, enable_fp_fusion=True, **constants)
 
 
 @cache

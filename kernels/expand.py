@@ -48,7 +48,7 @@ def move_kernel(
 def move(
     dense: Tensor, base: Tensor | None, values: Tensor, bits: Tensor, transposed: bool, gather: bool
 ) -> None:
-    """Copy the owned entries of `dense` to `values` if `gather`; otherwise fill `dense` from `values` and `base`."""
+    """Fill `dense` from `values` and `base`; or if `gather`, copy its owned entries to `values`."""
     start(
         move_kernel,
         (ceil_div(dense.numel(), _BLOCK),),

@@ -1,6 +1,6 @@
 """GroupNorm, Mish and an addend, both ways. A program owns one group of a few samples.
 
-It walks the group in tiles of (samples, channels, positions); each group of the paper's U-Net is a single tile.
+It walks the group in tiles of (samples, channels, positions); in the paper's U-Net a group is one tile.
 """
 
 from typing import Any
@@ -69,7 +69,7 @@ def _moments(
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Mean and 1 / deviation. Tiles are centred and then merged (Chan et al.), so a large mean costs no accuracy."""
+    """Mean and 1 / deviation. Tiles are centred before merging, so a large mean cancels nothing."""
     mean, squares = tl.zeros(sample.shape, tl.float32), tl.zeros(sample.shape, tl.float32)
     count = 0.0
     for first in range(begin, end, CHANNELS):
@@ -208,7 +208,7 @@ def _plan(x: Tensor, groups: int, *others: Tensor) -> tuple[int, tuple[int, ...]
 
 
 def _optional(tensor: Tensor | None, x: Tensor) -> tuple[Tensor, tuple[int, ...], int]:
-    """An absent tensor is passed as `x` with no channels, and so shares a compilation with one that is there."""
+    """An absent tensor is passed as `x` with no channels, which spares a compilation."""
     if tensor is None or not tensor.numel():
         return x, strides(x), 0
     return tensor, strides(tensor), tensor.shape[1]

@@ -1,7 +1,7 @@
 """Finding a weight among the packed values.
 
-Kernels read each 64-bit word as two 32-bit halves, the GPU's own width. `offsets` holds the number of set bits before
-each half, and then their total. A weight lies at its half's offset plus the number of set bits below its own.
+Kernels read each 64-bit word as two 32-bit halves, the GPU's own width. `offsets` holds the number of set
+bits before each half, and then their total. A weight lies at its half's offset plus the set bits below it.
 """
 
 import weakref
@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
-from maskedrl.kernels.device import ceil_div, jit, queue, start
+from maskedrl.kernels.device import INTERPRETED, ceil_div, jit, queue, start
 
 _SCAN_BLOCK = 4096
 _SCAN_PROGRAMS = 64
@@ -21,11 +22,14 @@ _cache: dict[int, tuple[weakref.ref[Tensor], tuple[int, ...], Tensor, Tensor]] =
 
 @triton.jit
 def popcount(word: tl.tensor) -> tl.tensor:
-    # LLVM turns this very sequence into one instruction; the interpreter has no intrinsic for it.
-    word = word.to(tl.uint32, bitcast=True)
-    word = word - ((word >> 1) & 0x55555555)
-    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+    if INTERPRETED:  # which has no intrinsics
+        word = word.to(tl.uint32, bitcast=True)
+        word -= (word >> 1) & 0x55555555
+        word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+        count = ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+    else:
+        count = libdevice.popc(word.to(tl.int32, bitcast=True))
+    return count
 
 
 @triton.jit
@@ -51,7 +55,7 @@ def locate_tile(
     inputs: tl.tensor,
     INPUTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`locate` for the tile (output, INPUTS channels from `first_input`), which lies within one word of each output."""
+    """`locate` for INPUTS channels from `first_input`, all in one word, of each `output`."""
     word = (tap * tl.cdiv(inputs, 64) + first_input // 64) * outputs + output[:, None, None]
     half = 2 * word + first_input % 64 // 32 + tl.arange(0, INPUTS // 32)[None, :, None]
     bit = tl.arange(0, 32)[None, None, :]

@@ -42,7 +42,7 @@ def new_parts(like: Tensor, splits: int, size: int) -> Tensor:
 
 
 def add_parts(parts: Tensor, first: Tensor, second: Tensor | None = None) -> None:
-    """Write the sum of the rows of `parts` over the memory of `first`, and then of `second`. Neither has gaps."""
+    """Write the sum of the rows of `parts` over the memory of `first`, then `second`. Neither has gaps."""
     rest = (first, 0) if second is None or not second.numel() else (second, second.numel())
     start(
         add_parts_kernel,

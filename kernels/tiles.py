@@ -1,7 +1,7 @@
 """The tile of each matrix product, from the table in tiles.json: by architecture, pass, precision and width.
 
-`default` is unmeasured, and serves every architecture that scripts/tune_tiles.py has not added. Nothing is timed
-at run time, so results repeat to the bit.
+`default` is unmeasured, and serves every architecture that scripts/tune_tiles.py has not added. Nothing is
+timed at run time, so results repeat to the bit.
 """
 
 import json
@@ -17,7 +17,7 @@ NARROW = 16  # columns: acting on one environment, with guidance
 
 
 class Tile(NamedTuple):
-    """A program sums `rows` x `columns` results, `depth` terms a turn. Input channels go 32 or 64 at a time."""
+    """A program sums `rows` x `columns` results, `depth` terms a turn. Input channels go in 32s or 64s."""
 
     rows: int
     columns: int

@@ -52,7 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
     collect.add_argument("--noise", type=float, metavar="STD", help="Gaussian noise added to the actions")
     collect.add_argument("--seed", type=int, metavar="N", default=0, help="default: %(default)s")
 
-    command("info", "info", "show versions, devices and the back end of each operator")
+    info = command("info", "info", "show versions, devices and the back end of each operator")
+    info.add_argument("--check", action="store_true", help="compare every kernel with plain PyTorch")
     return parser
 
 

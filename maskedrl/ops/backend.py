@@ -1,4 +1,4 @@
-"""Which implementation runs an operator: `cpu` (C++), `triton`, `cuda` (CUDA C++) or `reference` (plain PyTorch)."""
+"""What runs an operator: `cpu` (C++), `triton`, `cuda` (CUDA C++) or `reference` (plain PyTorch)."""
 
 import os
 import warnings
@@ -44,7 +44,7 @@ class Choice(NamedTuple):
 
 
 def select(operator: str, device: torch.device) -> str:
-    """The back end that runs `operator` on `device`; MASKEDRL_BACKEND forces one wherever it has the operator."""
+    """The back end that runs `operator` on `device`; MASKEDRL_BACKEND forces one that has the operator."""
     # Transforms that look inside an operator can only see through plain PyTorch.
     if (
         torch._C._are_functorch_transforms_active()

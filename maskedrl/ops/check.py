@@ -1,6 +1,7 @@
 """Compares a back end with plain PyTorch in float64 on small cases, in values and gradients."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -29,7 +30,7 @@ class Outcome(NamedTuple):
 class Inputs:
     """The same tensors for both sides of a comparison.
 
-    They hold sixteenths, which TF32 represents exactly: one tight tolerance then serves whatever torch's flags say.
+    They hold sixteenths, which TF32 represents exactly: one tight tolerance then holds under any flags.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -106,7 +107,7 @@ def _nearest_code(dim: int, draw: Inputs) -> list[Tensor]:
     return [nearest_code(draw(2, 150, dim), draw(2, 70, dim))]
 
 
-# The first case of each is the one for first use. It has the U-Net's memory order, and so compiles little extra.
+# The first case of each is for first use. It has the U-Net's memory order, so it compiles little extra.
 CASES: dict[str, list[Case]] = {
     "conv1d": [
         partial(_conv1d, ConvSpec(Layout((40, 70, 5)), padding=(2, 2)), 32, 2, True),
@@ -125,8 +126,8 @@ CASES: dict[str, list[Case]] = {
 
 def compare(operator: str, backend: str, device: torch.device, thorough: bool = False) -> Outcome:
     """Run the first of `operator`'s cases on `backend`, or all of them if `thorough`."""
-    # Grad mode, autocast, the current stream, dispatch modes and saved-tensor hooks belong to a thread. A new one
-    # neither sees the caller's nor changes them.
+    # Grad mode, autocast, the current stream, dispatch modes and saved-tensor hooks belong to a thread.
+    # A new one neither sees the caller's nor changes them.
     with ThreadPoolExecutor(1) as thread:
         try:
             error = thread.submit(_worst_error, operator, backend, device, thorough).result()
@@ -150,8 +151,9 @@ def _worst_error(operator: str, backend: str, device: torch.device, thorough: bo
     return worst
 
 
-def compare_all(forced: str = "") -> Iterator[tuple[torch.device, str, str, Outcome]]:
-    """Every kernel that is installed, on every device that it serves."""
+def compare_all() -> Iterator[tuple[torch.device, str, str, Outcome]]:
+    """Every installed kernel on every device that it serves, and the interpreter if it is forced."""
+    forced = os.environ.get("MASKEDRL_BACKEND", "")
     for device in devices():
         for operator in OPERATORS:
             backends = {native(operator, device), native(operator, device, forced)} - {REFERENCE}

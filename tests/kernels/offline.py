@@ -38,7 +38,7 @@ def compiling_for(architecture):
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
         mock.patch.object(JITFunction, "__getitem__", compile_only),
-        mock.patch.object(tiles, "properties", lambda _: (f"sm_{architecture}", CARDS[architecture][0])),
+        mock.patch.object(tiles, "properties", return_value=(f"sm_{architecture}", CARDS[architecture][0])),
         backend.using("triton"),
     ):
         yield compiled.values()

@@ -11,7 +11,7 @@ from maskedrl.kernels.device import INTERPRETED
 
 @pytest.mark.skipif(bool(INTERPRETED), reason="this is the interpreter's process")
 def test_kernels_match_float64_in_the_interpreter(pytestconfig):
-    """Triton decides at import whether to interpret, so this folder's tests run again in a process that does."""
+    """Triton decides at import whether to interpret, so this folder runs again in a process that does."""
     command = [
         sys.executable,
         "-m",

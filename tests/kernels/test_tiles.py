@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from maskedrl.kernels import tiles
+from maskedrl.kernels.device import INTERPRETED
+from maskedrl.masks import Layout
+from maskedrl.ops import ConvSpec
+from tests.kernels.test_conv1d import check, signal
+
+
+def test_every_architecture_has_every_entry_with_whole_words():
+    for table in tiles.TABLE.values():
+        assert table.keys() == tiles.TABLE["default"].keys()
+        for key, tile in table.items():
+            inputs = {"forward": tile.depth, "input_grad": tile.rows, "weight_grad": tile.columns}
+            assert inputs[key.split()[0]] in (32, 64)
+
+
+def test_the_widest_layer_fills_a_large_card(monkeypatch):
+    monkeypatch.setattr(tiles, "properties", lambda _: ("sm_90", 132))
+    tile = tiles.choose(torch.device("cpu"), "forward", "tf32", 64)
+    programs = 1024 // tile.rows * (64 // tile.columns)
+    assert programs * tile.splits(torch.device("cpu"), programs, 3 * 1024 // tile.depth) >= 128
+
+
+@pytest.mark.parametrize("tile", [tiles.Tile(32, 32, 64, 8, 2, 4, 1), tiles.Tile(64, 32, 64, 4, 4, 1, 8)])
+def test_other_tiles_that_tuning_may_choose(device, monkeypatch, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
+    check(device, ConvSpec(Layout((70, 97, 2))), signal(device, 5, 97, 15), spare=9)
+
+
+@pytest.mark.skipif(bool(INTERPRETED), reason="once is enough")
+def test_the_tuning_script_writes_a_table(pytestconfig, tmp_path):
+    script, out = pytestconfig.rootpath / "scripts/tune_tiles.py", tmp_path / "tiles.json"
+    command = [sys.executable, script, "--toy", "--only", "tf32 narrow", "--out", out]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    written = json.loads(out.read_text())["default"]
+    assert len(written["measured"]) == 3
+    assert written["tiles"].keys() == tiles.TABLE["default"].keys()
