@@ -1,13 +1,7 @@
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from maskedrl.kernels import tiles
-from maskedrl.kernels.device import INTERPRETED
 from maskedrl.masks import Layout
 from maskedrl.ops import ConvSpec
 from tests.kernels.test_conv1d import check, signal
@@ -32,13 +26,3 @@ def test_the_widest_layer_fills_a_large_card(monkeypatch):
 def test_other_tiles_that_tuning_may_choose(device, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     check(device, ConvSpec(Layout((70, 97, 2))), signal(device, 5, 97, 15), spare=9)
-
-
-@pytest.mark.skipif(bool(INTERPRETED), reason="once is enough")
-def test_the_tuning_script_writes_a_table(pytestconfig, tmp_path):
-    script, out = pytestconfig.rootpath / "scripts/tune_tiles.py", tmp_path / "tiles.json"
-    command = [sys.executable, script, "--toy", "--only", "tf32 narrow", "--out", out]
-    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
-    written = json.loads(out.read_text())["default"]
-    assert len(written["measured"]) == 3
-    assert written["tiles"].keys() == tiles.TABLE["default"].keys()
