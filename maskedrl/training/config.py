@@ -56,6 +56,7 @@ class Config(Section):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     method: str
+    strategy: str = "none"  # against forgetting; each method narrows it to those that it can use
     preset: Literal["small", "paper"] = "small"
     seed: Natural = 0
     device: str = "cpu"

@@ -1,8 +1,9 @@
 """What a method gives the continual loop."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,6 +23,9 @@ class Phase:
     `loss` draws a batch with the generator that it is given. It and `after_update` are replayed as a CUDA
     graph, so they keep their state in device tensors and never read a value back. With `ema_decay`, the
     weights that the phase leaves are the moving average.
+
+    The rate is ramped up over the first `warmup` updates. `own_lr` gives some parameters another peak rate
+    on the same schedule, and `penalty` is MaskedAdam's: {parameter: (importance, anchor)}.
     """
 
     name: str
@@ -34,10 +38,22 @@ class Phase:
     ema_decay: float | None = None
     ema_every: int = 1
     after_update: Callable[[], object] | None = None
+    warmup: int = 0
+    weight_decay: float = 0.0
+    own_lr: Mapping[Tensor, float] = field(default_factory=dict)
+    penalty: Mapping[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def schedule(self, step: int) -> float:
+        """The share of its peak rate that update number `step` takes."""
+        remaining = (1 + math.cos(math.pi * step / self.steps)) / 2
+        return (self.lr_decay + (1 - self.lr_decay) * remaining) * min(1, (step + 1) / max(1, self.warmup))
 
 
 class Actor(ABC):
     """One task's controller, on device tensors in the environment's own units."""
+
+    # Whether an action depends on the episode so far, so that each row must stay with its episode.
+    remembers: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, observation: Tensor, reward: Tensor, generator: torch.Generator) -> Tensor:

@@ -24,10 +24,12 @@ class Policy:
             [self.task.action_low, self.task.action_high], device=self.device
         )
         self._graphs: dict[int, Graphed] = {}
+        self._rows: int | None = None  # of the episode under way
 
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. A seed restarts the sampling noise; without one, its stream goes on."""
         self._actor.reset()
+        self._rows = None
         if seed is not None:
             self._generator.manual_seed(int(seed))
 
@@ -51,6 +53,12 @@ class Policy:
         inputs[:, :-1], inputs[:, -1] = observation, rewards
         if not np.isfinite(inputs).all():
             raise UserError("The observation or the reward is NaN or infinite.")
+        if self._actor.remembers and self._rows not in (None, len(inputs)):
+            raise UserError(
+                f"This episode began with {self._rows} observation(s) a step, not {len(inputs)}, and the "
+                "policy remembers each row's history. Call reset() before changing the batch size."
+            )
+        self._rows = len(inputs)
         if len(inputs) not in self._graphs:
             self._graphs[len(inputs)] = Graphed(self.step, self._generator)
         action = self._graphs[len(inputs)](torch.from_numpy(inputs).to(self.device))

@@ -22,14 +22,18 @@ class Trainer:
         device = phase.parameters[0].device
         self.phase = phase
         self.generator = torch.Generator(device).manual_seed(seed)
-        self.lr = torch.tensor(phase.lr, device=device)
+        groups: dict[float, list[Tensor]] = {}
+        for parameter in phase.parameters:
+            groups.setdefault(phase.own_lr.get(parameter, phase.lr), []).append(parameter)
+        # By peak rate. They are device tensors, so that a captured update follows the schedule.
+        self.rates = {peak: torch.tensor(peak, device=device) for peak in groups}
         self.optimizer = MaskedAdam(
-            phase.parameters,
-            lr=self.lr,
-            weight_decay=0.0,
+            [{"params": group, "lr": self.rates[peak]} for peak, group in groups.items()],
+            weight_decay=phase.weight_decay,
             max_grad_norm=phase.max_grad_norm,
             ema_decay=phase.ema_decay,
             ema_every=phase.ema_every,
+            **({"penalty": phase.penalty} if phase.penalty else {}),
         )
 
     def update(self) -> Tensor:
@@ -49,10 +53,10 @@ class Trainer:
         with tqdm(desc=label, total=phase.steps, leave=False, disable=None if progress else True) as bar:
             for start in range(0, phase.steps, REPORT_EVERY):
                 steps = range(start, min(start + REPORT_EVERY, phase.steps))
-                total = torch.zeros_like(self.lr)
+                total = torch.zeros((), device=self.generator.device)
                 for step in steps:
-                    remaining = (1 + math.cos(math.pi * step / phase.steps)) / 2
-                    self.lr.fill_(phase.lr * (phase.lr_decay + (1 - phase.lr_decay) * remaining))
+                    for peak, rate in self.rates.items():
+                        rate.fill_(peak * phase.schedule(step))
                     total += update()
                 loss = total.item() / len(steps)
                 if not math.isfinite(loss):
