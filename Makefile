@@ -2,7 +2,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint sanitize benchmarks
 
 demo: .venv-demo/ready
 	.venv-demo/bin/maskedrl demo $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+
+sanitize: .venv-test/ready
+	scripts/sanitize.sh .venv-test/bin/python $(ARGS)
 
 benchmarks: .venv-test/ready
 	.venv-test/bin/pytest benchmarks $(ARGS)

@@ -1,0 +1,20 @@
+"""Prints the seconds and the peak resident bytes of loading a data set and preparing it for training.
+
+python -m benchmarks.loading SOURCE
+"""
+
+import sys
+from time import perf_counter
+
+import h5py  # noqa: F401 (imported before the clock starts)
+
+from benchmarks.peak_memory import resident_mb
+from maskedrl import data
+
+if __name__ == "__main__":
+    after_import, start = resident_mb("VmRSS"), perf_counter()
+    episodes = data.load(sys.argv[1])
+    data.Windows(episodes.lengths, 8).sample(32)
+    data.Normalizer(episodes.obs_dim).fit(episodes.observations)
+    episodes.returns_to_go(0.99)
+    print(perf_counter() - start, (resident_mb("VmHWM") - after_import) * 2**20)
