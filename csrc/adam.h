@@ -17,9 +17,11 @@ struct Slot {
   Index* step;
   float* exp_avg;
   float* exp_avg_sq;
-  float* max_exp_avg_sq;  // null without AMSGrad
-  float* ema;             // null without an average
-  Index count;            // entries of state
+  float* max_exp_avg_sq;    // null without AMSGrad
+  float* ema;               // null without an average
+  Index count;              // entries of state
+  const float* importance;  // null without a penalty; this and the anchor are indexed like the weights
+  const float* anchor;
 };
 
 struct Settings {
@@ -53,6 +55,12 @@ MASKEDRL_PORTABLE Factors factors(const Settings& s, Index step) {
                : step % s.ema_every ? 0
                                     : float((1 - s.ema_decay) / (1 - pow(s.ema_decay, double(samples))));
   return f;
+}
+
+// The gradient of weight `at`, with the penalty's.
+MASKEDRL_PORTABLE float gradient(const Slot& slot, Index at) {
+  if (!slot.importance) return slot.grad[at];
+  return slot.grad[at] + slot.importance[at] * (slot.param[at] - slot.anchor[at]);
 }
 
 // Updates both moments, and with Amsgrad the peak of the second. Returns the new weight.

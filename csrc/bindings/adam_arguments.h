@@ -14,8 +14,8 @@ inline std::vector<Slot> read_slots(const py::list& tuples, int gpu, bool with_s
   std::vector<Slot> slots;
   slots.reserve(tuples.size());
   for (py::handle item : tuples) {
-    require(PyTuple_Check(item.ptr()) && PyTuple_GET_SIZE(item.ptr()) == 8, "a slot",
-            "must be a tuple of eight");
+    require(PyTuple_Check(item.ptr()) && PyTuple_GET_SIZE(item.ptr()) == 10, "a slot",
+            "must be a tuple of ten");
     const auto field = [&](int i) { return py::handle(PyTuple_GET_ITEM(item.ptr(), i)); };
     const auto grad = flat_view<const float>(field(1), "a gradient", gpu);
     const auto index = flat_view<const Index>(field(2), "a mask's index", gpu);
@@ -23,16 +23,23 @@ inline std::vector<Slot> read_slots(const py::list& tuples, int gpu, bool with_s
     slot.grad = grad.data;
     slot.index = index.data;
     slot.count = field(2).is_none() ? grad.size[0] : index.size[0];
-    if (!with_state) continue;
     const auto sized = [&](int i, const char* name, Index count, bool optional = false) {
       const auto tensor = flat_view<float>(field(i), name, gpu);
       require(tensor.size[0] == count || (optional && field(i).is_none()), name,
               "does not fit its parameter; call the optimiser's finish() before resizing a parameter");
       return tensor.data;
     };
-    const auto param = flat_view<float>(field(0), "a parameter", gpu);
-    require(param.size[0] == grad.size[0], "a gradient", "does not fit its parameter");
-    slot.param = param.data;
+    const bool penalised = !field(8).is_none();
+    if (penalised) {
+      slot.importance = sized(8, "a penalty's importance", grad.size[0]);
+      slot.anchor = sized(9, "a penalty's anchor", grad.size[0]);
+    }
+    if (penalised || with_state) {
+      const auto param = flat_view<float>(field(0), "a parameter", gpu);
+      require(param.size[0] == grad.size[0], "a gradient", "does not fit its parameter");
+      slot.param = param.data;
+    }
+    if (!with_state) continue;
     slot.step = flat_view<Index>(field(3), "step", gpu).data;
     require(slot.step, "step", "is missing");
     slot.exp_avg = sized(4, "exp_avg", slot.count);

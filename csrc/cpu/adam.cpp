@@ -39,6 +39,18 @@ MASKEDRL_INLINE T* gather(T* dense, const Index* index, Index first, Index count
   return buffer;
 }
 
+// Likewise the gradient, with the penalty's.
+MASKEDRL_INLINE const float* gradients(const Slot slot, Index first, Index count, float* buffer) {
+  if (!slot.importance) return gather(slot.grad, slot.index, first, count, buffer);
+  if (slot.index) {
+    for (Index i = 0; i < count; ++i) buffer[i] = adam::gradient(slot, slot.index[first + i]);
+  } else {
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) buffer[i] = adam::gradient(slot, first + i);
+  }
+  return buffer;
+}
+
 float sum_of_squares(const float* values, Index count) {
   Vec sums[4] = {};
   Index i = 0;
@@ -55,7 +67,7 @@ template <bool Amsgrad>
 void update_chunk(const Slot& slot, const Factors f, Index first, Index count) {
   float weight_buffer[kChunk], grad_buffer[kChunk];
   float* weights = gather(slot.param, slot.index, first, count, weight_buffer);
-  const float* grads = gather(slot.grad, slot.index, first, count, grad_buffer);
+  const float* grads = gradients(slot, first, count, grad_buffer);
   float *means = slot.exp_avg + first, *squares = slot.exp_avg_sq + first;
   float* peaks = Amsgrad ? slot.max_exp_avg_sq + first : squares;
 #pragma omp simd
@@ -79,7 +91,7 @@ float grad_norm(Isa, const std::vector<Slot>& slots, int threads) {
   std::vector<float> sums(chunks);
   for_each_chunk(slots, threads, [&](std::size_t s, Index first, Index count, Index chunk) {
     float buffer[kChunk];
-    sums[chunk] = sum_of_squares(gather(slots[s].grad, slots[s].index, first, count, buffer), count);
+    sums[chunk] = sum_of_squares(gradients(slots[s], first, count, buffer), count);
   });
   double total = 0;
   for (float part : sums) total += part;

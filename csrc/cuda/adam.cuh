@@ -19,7 +19,7 @@ struct StepTable {
 };
 
 struct SlotTable {
-  static constexpr int kCapacity = 50;
+  static constexpr int kCapacity = 42;
   adam::Slot slots[kCapacity];
   Index first_block[kCapacity];
   int count;
@@ -78,7 +78,7 @@ __global__ void sum_squares(const __grid_constant__ SlotTable table, float* sums
   const adam::Slot& slot = table.slots[chunk.slot];
   float total = 0;
   for (Index i = chunk.first + threadIdx.x; i < chunk.last; i += kThreads) {
-    const float grad = slot.grad[slot.index ? slot.index[i] : i];
+    const float grad = adam::gradient(slot, slot.index ? slot.index[i] : i);
     total += grad * grad;
   }
   total = block_sum(total);
@@ -106,8 +106,9 @@ __global__ void update(const __grid_constant__ SlotTable table, const adam::Fact
   const adam::Factors f = factors[chunk.slot];
   for (Index i = chunk.first + threadIdx.x; i < chunk.last; i += kThreads) {
     const Index at = slot.index ? slot.index[i] : i;
-    // All four loads come before any store, so that they are in flight together.
-    float weight = slot.param[at], grad = slot.grad[at], mean = slot.exp_avg[i], square = slot.exp_avg_sq[i];
+    // These loads come before any store, so that they are in flight together.
+    float weight = slot.param[at], grad = adam::gradient(slot, at);
+    float mean = slot.exp_avg[i], square = slot.exp_avg_sq[i];
     weight = slot.max_exp_avg_sq ? adam::update<true>(f, weight, grad, mean, square, slot.max_exp_avg_sq + i)
                                  : adam::update<false>(f, weight, grad, mean, square, nullptr);
     if (slot.ema && f.ema_rate != 0) slot.ema[i] = adam::average(f, slot.ema[i], weight);

@@ -1,6 +1,7 @@
 """AdamW over many tensors in one pass, with clipping and a running average of the weights.
 
-With t the parameter's own step count and g its gradient times min(1, max_grad_norm / (norm + 1e-6)):
+With t the parameter's own step count, and g its gradient plus importance (w - anchor), times
+min(1, max_grad_norm / (norm + 1e-6)):
 
     m += (g - m) (1 - beta1)
     v += (g^2 - v) (1 - beta2)
@@ -32,6 +33,8 @@ class Slot(NamedTuple):
     exp_avg_sq: Tensor
     max_exp_avg_sq: Tensor | None
     ema: Tensor | None
+    importance: Tensor | None = None  # this and the anchor have the parameter's shape
+    anchor: Tensor | None = None
 
 
 class Settings(NamedTuple):
@@ -74,7 +77,7 @@ def adam_step(groups: Sequence[tuple[Sequence[Slot], Settings]]) -> None:
 def adam_reference(slot: Slot, settings: Settings, grad_norm: Tensor | None) -> None:
     """One parameter's update. It reads no value on the host, so a CUDA graph can hold it."""
     m, v, s = slot.exp_avg, slot.exp_avg_sq, settings
-    w, g = read(slot.param, slot.positions).to(m.dtype), read(slot.grad, slot.positions).to(m.dtype)
+    w, g = read(slot.param, slot.positions).to(m.dtype), _gradient(slot)
     if grad_norm is not None:
         g = g * (s.max_grad_norm / (grad_norm.reshape(()).to(m.dtype) + 1e-6)).clamp(max=1)
     t = slot.step.add_(1).to(m.dtype)
@@ -91,6 +94,17 @@ def adam_reference(slot: Slot, settings: Settings, grad_norm: Tensor | None) -> 
         slot.ema.lerp_(w, torch.where(n == 0, 1, rate))
 
 
+def state_dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def as_state(values: Tensor, param: Tensor) -> Tensor:
+    """A copy of `values` that can be part of `param`'s slot."""
+    return values.detach().to(
+        param.device, state_dtype(param), copy=True, memory_format=torch.contiguous_format
+    )
+
+
 def read(dense: Tensor, positions: Tensor | None) -> Tensor:
     """The entries at flat `positions`, or the tensor itself if there are none."""
     return dense if positions is None else dense.flatten().index_select(0, positions)
@@ -104,6 +118,13 @@ def write(dense: Tensor, positions: Tensor | None, values: Tensor) -> None:
         dense.view(-1).index_copy_(0, positions, values.to(dense.dtype))
     else:
         dense.copy_(dense.flatten().index_copy(0, positions, values.to(dense.dtype)).view(dense.shape))
+
+
+def _gradient(slot: Slot) -> Tensor:
+    grad = slot.grad
+    if slot.importance is not None and slot.anchor is not None:
+        grad = grad + slot.importance * (slot.param - slot.anchor)
+    return read(grad, slot.positions).to(slot.exp_avg.dtype)
 
 
 def _one_minus_power(base: float, exponent: Tensor) -> Tensor:
@@ -134,7 +155,7 @@ def _batches(slots: Sequence[Slot], settings: Settings) -> list[_Batch]:
 def _grad_norm(batch: _Batch) -> Tensor:
     """The norm, (1,), of the gradients of weights that have state."""
     if batch.backend == REFERENCE:
-        grads = (read(slot.grad, slot.positions).to(slot.exp_avg.dtype) for slot in batch.slots)
+        grads = map(_gradient, batch.slots)
         return torch.stack([grad.square().sum() for grad in grads]).sum(0, keepdim=True).sqrt()
     norm = torch.empty(1, dtype=torch.float32, device=batch.device)
     launch(batch.backend, "grad_norm", batch.slots, norm)

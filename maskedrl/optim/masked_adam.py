@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from maskedrl.errors import UserError
-from maskedrl.ops.adam import Settings, Slot, adam_step, read, write
+from maskedrl.ops.adam import Settings, Slot, adam_step, as_state, read, state_dtype, write
+from maskedrl.optim.penalty import Penalty, read_term
 
 Group = dict[str, Any]
 
@@ -31,6 +32,8 @@ class MaskedAdam(Optimizer):
 
     Args:
         masks: for a dense parameter, a bool tensor of its shape. Only its True entries train or hold state.
+        penalty: for a parameter, an (importance, anchor) of its shape, as `fold_penalty` makes them. Adds
+            importance * (weight - anchor) to the gradient, before clipping.
         max_grad_norm: clips as `clip_grad_norm_` would, over the entries that train; `.grad` is kept.
         ema_decay: keeps an average of the weights, sampled every `ema_every` steps, for `averaged`.
     """
@@ -53,6 +56,7 @@ class MaskedAdam(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         masks: Mapping[Tensor, Tensor] | None = None,
+        penalty: Penalty | None = None,
         max_grad_norm: float | None = None,
         ema_decay: float | None = None,
         ema_every: int = 1,
@@ -74,6 +78,12 @@ class MaskedAdam(Optimizer):
         self._averaging = False
         self._masks = {param: _read_mask(param, mask) for param, mask in (masks or {}).items()}
         self._own(self._masks, "a key of masks")
+        self._penalty = {param: read_term(param, *term) for param, term in (penalty or {}).items()}
+        self._own(self._penalty, "a key of penalty")
+        if any(group["maximize"] and self._penalty.keys() & group["params"] for group in self.param_groups):
+            raise UserError(
+                "maximize would drive weights away from a penalty's anchor; negate the loss instead"
+            )
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -152,7 +162,11 @@ class MaskedAdam(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._require_live_weights("copying")
-        return super().__getstate__() | {"_masks": self._masks, "_averaging": False}
+        return super().__getstate__() | {
+            "_masks": self._masks,
+            "_penalty": self._penalty,
+            "_averaging": False,
+        }
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -177,6 +191,14 @@ class MaskedAdam(Optimizer):
             mask = self._masks[param] = mask._replace(positions=mask.positions.to(param.device))
         return mask.positions
 
+    def _term(self, param: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        term = self._penalty.get(param)
+        if term is None:
+            return None, None
+        if (term[0].shape, term[0].device, term[0].dtype) != (param.shape, param.device, state_dtype(param)):
+            term = self._penalty[param] = read_term(param, *term)
+        return term
+
     def _averages(self, params: Iterable[Tensor]) -> list[tuple[Tensor, Tensor | None, Tensor]]:
         kept = [param for param in params if "ema" in self.state.get(param, ())]
         return [(param.detach(), self._positions(param), self.state[param]["ema"]) for param in kept]
@@ -198,10 +220,11 @@ class MaskedAdam(Optimizer):
             if not averaging:
                 state.pop("ema", None)
             elif "ema" not in state:
-                state["ema"] = _as_state(read(param, positions), param)
+                state["ema"] = as_state(read(param, positions), param)
             peak, ema = state["max_exp_avg_sq"] if amsgrad else None, state.get("ema")
             mean, square = state["exp_avg"], state["exp_avg_sq"]
-            slots.append(Slot(param, grad, positions, state["step"], mean, square, peak, ema))
+            term = self._term(param) if self._penalty else ()
+            slots.append(Slot(param, grad, positions, state["step"], mean, square, peak, ema, *term))
         return slots
 
     def _fresh_state(self, param: Tensor, positions: Tensor | None) -> dict[str, Any]:
@@ -210,7 +233,7 @@ class MaskedAdam(Optimizer):
         shape = param.shape if positions is None else positions.shape
         state: dict[str, Any] = {"step": param.new_zeros((), dtype=torch.int64)}
         state |= {
-            name: param.new_zeros(shape, dtype=_state_dtype(param)) for name in ("exp_avg", "exp_avg_sq")
+            name: param.new_zeros(shape, dtype=state_dtype(param)) for name in ("exp_avg", "exp_avg_sq")
         }
         return state if positions is None else state | {"mask_checksum": self._masks[param].checksum}
 
@@ -226,16 +249,8 @@ class MaskedAdam(Optimizer):
                     f"the saved {name} has shape {tuple(saved[name].shape)}, not {tuple(shape)}; "
                     "load it into an optimiser of the same parameters, in the same order"
                 )
-            state[name] = _as_state(saved[name], param)
+            state[name] = as_state(saved[name], param)
         return state
-
-
-def _state_dtype(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
-
-
-def _as_state(values: Tensor, param: Tensor) -> Tensor:
-    return values.to(param.device, _state_dtype(param), copy=True, memory_format=torch.contiguous_format)
 
 
 def _read_mask(param: Tensor, mask: Tensor) -> _Mask:

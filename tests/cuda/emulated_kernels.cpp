@@ -31,11 +31,11 @@ bool close(double value, double exact) { return std::abs(value - exact) <= 2e-6 
 // NaN.
 struct Parameter {
   Index gap, step;
-  Floats start, weights, grads, mean, square, peak, ema;
+  Floats start, weights, grads, mean, square, peak, ema, importance, anchor;
   std::vector<Index> index;
-  Doubles exact, exact_mean, exact_square, exact_peak, exact_ema;
+  Doubles exact, exact_grad, exact_mean, exact_square, exact_peak, exact_ema;
 
-  Parameter(Index count, Index gap, Index step, bool amsgrad, bool averaged)
+  Parameter(Index count, Index gap, Index step, bool amsgrad, bool averaged, bool penalised)
       : gap(gap),
         step(step),
         start(normal(count * gap)),
@@ -45,8 +45,11 @@ struct Parameter {
         square(count),
         peak(amsgrad * count),
         ema(averaged * count),
+        importance(normal(penalised * count * gap, 1e-2f, 1e-3f)),
+        anchor(normal(penalised * count * gap)),
         index(count),
         exact(count),
+        exact_grad(count),
         exact_mean(count),
         exact_square(count),
         exact_peak(count),
@@ -58,21 +61,33 @@ struct Parameter {
   double draw(float spread) {
     const Floats drawn = normal(index.size(), 0, spread);
     double total = 0;
-    for (std::size_t i = 0; i < index.size(); ++i) total += std::pow(grads[index[i]] = drawn[i], 2);
+    for (std::size_t i = 0; i < index.size(); ++i) {
+      exact_grad[i] = grads[index[i]] = drawn[i];
+      if (!anchor.empty()) exact_grad[i] += importance[index[i]] * (exact[i] - anchor[index[i]]);
+      total += exact_grad[i] * exact_grad[i];
+    }
     return total;
   }
 
   adam::Slot slot() {
-    return {weights.data(), grads.data(), gap > 1 ? index.data() : nullptr,
-            &step,          mean.data(),  square.data(),
-            peak.data(),    ema.data(),   Index(index.size())};
+    return {weights.data(),
+            grads.data(),
+            gap > 1 ? index.data() : nullptr,
+            &step,
+            mean.data(),
+            square.data(),
+            peak.data(),
+            ema.data(),
+            Index(index.size()),
+            importance.data(),
+            anchor.data()};
   }
 
   void check_step(const adam::Settings& s, double lr, double grad_scale, Index t) {
     EXPECT(step == t);
     const Index samples = t / s.ema_every;
     for (std::size_t i = 0; i < index.size(); ++i) {
-      const double g = grads[index[i]] * grad_scale;
+      const double g = exact_grad[i] * grad_scale;
       const double m = exact_mean[i] = s.beta1 * exact_mean[i] + (1 - s.beta1) * g;
       double v = exact_square[i] = s.beta2 * exact_square[i] + (1 - s.beta2) * g * g;
       EXPECT(close(mean[i], m) && close(square[i], v));
@@ -92,7 +107,7 @@ struct Parameter {
 void check_adam(const std::vector<Index>& counts, int steps, bool clip) {
   std::vector<Parameter> parameters;
   for (Index p = 0; p < Index(counts.size()); ++p)
-    parameters.emplace_back(counts[p], p % 3 == 1 ? 3 : 1, p % 7, p % 2, p % 5 != 4);
+    parameters.emplace_back(counts[p], p % 3 == 1 ? 3 : 1, p % 7, p % 2, p % 5 != 4, p % 4 < 2);
   const float lr = 0.125;
   float norm = NAN;
   const adam::Settings s{clip ? 0 : lr,         0.9, 0.5, 1e-2, 0.1, 0.8, 3, 2, clip, clip ? &lr : nullptr,
@@ -120,7 +135,7 @@ void check_adam() {
   check_adam({0}, 1, true);
   check_adam({300, 5}, 1, false);
   std::vector<Index> many(500);  // more than either table holds; some tables have nothing to do
-  for (int p : {0, 49, 50, 51, 479, 480, 499}) many[p] = 1 + p;
+  for (int p : {0, 41, 42, 43, 479, 480, 499}) many[p] = 1 + p;
   check_adam(many, 1, true);
 }
 
