@@ -1,8 +1,16 @@
-"""The networks of VQ-CD: temporal U-Net, diffusion, space alignment and inverse dynamics."""
+"""VQ-CD's U-Net, diffusion, space alignment and inverse dynamics, and P2DT's transformer."""
 
 from maskedrl.models.alignment import QuantizedAutoencoder
 from maskedrl.models.diffusion import Diffusion, Sampler
 from maskedrl.models.mlp import InverseDynamics
+from maskedrl.models.transformer import DecisionTransformer
 from maskedrl.models.unet import TemporalUNet
 
-__all__ = ["Diffusion", "InverseDynamics", "QuantizedAutoencoder", "Sampler", "TemporalUNet"]
+__all__ = [
+    "DecisionTransformer",
+    "Diffusion",
+    "InverseDynamics",
+    "QuantizedAutoencoder",
+    "Sampler",
+    "TemporalUNet",
+]
