@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import workloads
+from benchmarks.graphs import WARM_UP_CALLS, Graphed
 from benchmarks.stock_unet import times_mask
 from benchmarks.timing import time_in_turn
 from benchmarks.workloads import FEATURES, HORIZON, LR, baked, masked_unet, random_batch, task_masks, updater
@@ -27,7 +28,6 @@ from maskedrl.models.diffusion import Diffusion, Sampler
 from maskedrl.ops import backend
 from maskedrl.ops.check import compare_all
 from maskedrl.optim import MaskedAdam
-from maskedrl.training.graphs import WARM_UP_CALLS, Graphed
 
 TASKS = 4
 SIZES: dict[str, dict[str, Any]] = {"paper": workloads.PAPER, "toy": {"base": 16, "mults": (1, 2)}}

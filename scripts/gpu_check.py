@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -147,7 +148,7 @@ def main() -> int:
             print(f"{name}: {result['status']} in {time.monotonic() - start:.0f} s")
             for key, value in result.items():
                 if key != "status" and value != {}:
-                    print(f"    {key}: {value}", flush=True)
+                    print(textwrap.indent(f"{key}: {value}", "    "), flush=True)
     statuses = {name: result["status"] for name, result in results["stages"].items()}
     print(", ".join(f"{name} {status}" for name, status in statuses.items()), f"\nwrote {options.out}")
     return int("failed" in statuses.values())
