@@ -148,7 +148,10 @@ def _replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.tmp")
     with _writing(path):
         try:
+            draft.touch()
+            usual = draft.stat().st_mode
             yield draft
+            draft.chmod(usual)  # safetensors makes its files private, whatever the umask
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
             draft.replace(path)

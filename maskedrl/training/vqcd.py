@@ -125,9 +125,9 @@ class VQCD(Method):
             space.raw.fit(data)
             if space.autoencoder is not None:
                 yield self._align(f"align {name}", space.autoencoder, space.raw, data, steps)
-                space.autoencoder.quantizer.freeze()
-        states, actions = own.states.encode_data(states), own.actions.encode_data(actions)
-        yield self._invert(own.inverse, states, actions, episodes, steps)
+                space.autoencoder.requires_grad_(False).quantizer.freeze()
+        states = own.states.encode_data(states)
+        yield self._invert(own, states, actions, episodes, steps)
         yield self._diffuse(task, states, episodes, steps)
 
     def actor(self, task: int) -> Planner:
@@ -163,19 +163,26 @@ class VQCD(Method):
         return self._mlp_phase(name, updates, autoencoder, loss, autoencoder.quantizer.project_)
 
     def _invert(
-        self, inverse: InverseDynamics, states: Tensor, actions: Tensor, episodes: Episodes, steps: int
+        self, own: TaskModules, states: Tensor, actions: Tensor, episodes: Episodes, steps: int
     ) -> Phase:
         config, pairs = self.config, Windows(episodes.lengths, 2, self.device)
+        latents = own.actions.encode_data(actions)
 
         def loss(generator: torch.Generator) -> Tensor:
             rows, valid = pairs.sample(config.mlp_batch_size, generator)
             state, following = states[rows].unbind(1)
             # When acting, the next state is generated and so inexact.
             error = torch.randn(following.shape, generator=generator, device=following.device)
-            predicted = inverse(state, following.add(error, alpha=config.inverse_noise))
-            return masked_mean((predicted - actions[rows[:, 0]]).square().mean(1), valid[:, 1])
+            predicted = own.inverse(state, following.add(error, alpha=config.inverse_noise))
+            if config.inverse_loss == "latent":
+                errors = (predicted - latents[rows[:, 0]]).square()
+            else:
+                # The absolute error gives the median. The mean of noisy actions that were clipped at their
+                # bounds is weaker than what the policy meant, and a walker then falls.
+                errors = (own.actions.decode(predicted) - actions[rows[:, 0]]).abs() / own.actions.raw.std
+            return masked_mean(errors.mean(1), valid[:, 1])
 
-        return self._mlp_phase("inverse dynamics", steps * config.inverse_ratio, inverse, loss)
+        return self._mlp_phase("inverse dynamics", steps * config.inverse_ratio, own.inverse, loss)
 
     def _mlp_phase(
         self,

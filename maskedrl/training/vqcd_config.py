@@ -8,19 +8,25 @@ from pydantic import Field, model_validator
 from maskedrl.training.config import Config, Count, Fraction, NonNegative, Positive
 
 SMALL = {
-    "steps": 10_000,
+    "steps": 8000,
+    "mlp_batch_size": 256,
+    "mlp_lr": 3e-3,
+    "mlp_lr_decay": 0.02,
+    "align_ratio": 0.75,
+    "inverse_ratio": 2.0,
+    "inverse_loss": "action",
+    "inverse_noise": 0.3,
     "base": 64,
     "mults": (1, 2),
+    "horizon": 4,
     "target": "clean",
-    "lr": 2e-3,
+    "batch_size": 128,
+    "lr": 4e-3,
     "lr_decay": 0.01,
     "max_grad_norm": 1.0,
     "ema_decay": 0.9,
+    "sampling_steps": 5,
     "temperature": 0.5,
-    "align_ratio": 0.4,
-    "inverse_ratio": 0.4,
-    "mlp_batch_size": 256,
-    "hidden": 128,
 }
 
 
@@ -34,6 +40,7 @@ class VQCDConfig(Config):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"small": SMALL}
 
     method: Literal["vqcd"] = "vqcd"
+    strategy: Literal["masks"] = "masks"
     steps: Count = 500_000
 
     # Space alignment (Equation 2) and inverse dynamics
@@ -50,6 +57,7 @@ class VQCDConfig(Config):
     mlp_lr_decay: Fraction = 0.1
     align_ratio: Positive = 1.0
     inverse_ratio: Positive = 1.0
+    inverse_loss: Literal["latent", "action"] = "latent"
     inverse_noise: NonNegative = 0.0
 
     # The diffuser (Equations 1 and 3)

@@ -25,6 +25,7 @@ def edit(path, **changes):
 
 def test_the_folder(trained):
     assert sorted(contents(trained)) == ["config.json", "results.json", "run.json", "weights.safetensors"]
+    assert len({path.stat().st_mode for path in trained.iterdir()}) == 1
     config = json.loads((trained / "config.json").read_text())
     assert (config["method"], config["steps"], config["discount"]) == ("vqcd", 10, 0.99)
 

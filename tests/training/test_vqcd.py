@@ -63,3 +63,13 @@ def test_returns_are_scaled_to_the_unit_interval(write_data):
     torch.testing.assert_close(scaled_returns(falling, 1.0), torch.tensor([0, 0.5, 1]))
     steady = maskedrl.data.load(write_data(rewards=np.full(120, 0.3)))
     assert (scaled_returns(steady, 0.99) == 1).all()
+
+
+@pytest.mark.parametrize(("inverse_loss", "expected"), [("latent", 0.4), ("action", 1.0)])
+def test_the_latent_loss_finds_the_mean_action_and_the_action_loss_the_median(
+    tiny, write_data, tmp_path, inverse_loss, expected
+):
+    data = write_data(observations=np.zeros(120), actions=np.resize([1.0] * 7 + [-1.0] * 3, 120))
+    config = tiny(tasks=[{"name": "a", "data": data}], alignment="none", inverse_loss=inverse_loss)
+    maskedrl.train(config | {"inverse_ratio": 20, "mlp_batch_size": 256, "mlp_lr": 0.02}, tmp_path)
+    assert maskedrl.load_policy(tmp_path).act([0.0]) == pytest.approx(expected, abs=0.1)
