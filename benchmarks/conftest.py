@@ -22,7 +22,7 @@ def report(request):
 
 @pytest.fixture
 def compare(benchmark, report):
-    """compare(ours, {name: baseline}, target=None) times all in turn and reports how much slower each baseline is.
+    """compare(ours, {name: baseline}, target=None) times all in turn, and reports the ratios.
 
     `target` is the least ratio for the first baseline. Check that the sides agree before calling it.
     """

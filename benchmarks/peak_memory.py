@@ -1,4 +1,4 @@
-"""Prints the peak resident MB, above that after import, of training the paper-sized U-Net on four tasks in turn.
+"""Prints the peak resident MB, above that after import, of training the paper's U-Net on four tasks.
 
 python -m benchmarks.peak_memory maskedrl|baseline
 """

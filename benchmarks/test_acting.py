@@ -1,4 +1,4 @@
-"""One action of the paper-sized planner: 10 guided DDIM steps, against the dense U-Net with its masks baked in."""
+"""One action at the paper's size, 10 guided DDIM steps, against the dense U-Net with masks baked in."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Loading and windowing 1M and 10M steps of Walker2d's sizes, in episodes of 1000, each in a fresh process."""
+"""Loading and windowing 1M and 10M steps of Walker2d's sizes, in episodes of 1000, in fresh processes."""
 
 import json
 import shutil

@@ -13,7 +13,7 @@ import torch
 def time_in_turn(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 7, turn: float = 0.1, device: str = "cpu"
 ) -> dict[str, float]:
-    """Median seconds a call. In each round, each contender is called for `turn` seconds, and at least once."""
+    """Median seconds a call. In each round, each contender is called repeatedly for `turn` seconds."""
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(2):  # compiles, and allocates optimiser state

@@ -57,7 +57,7 @@ def updater(net: Callable[..., Tensor], optimizers: Sequence[Any], batch: Batch)
 
 
 def sparse_adam(model: nn.Module, masks: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
-    """Like Table 6's sparse optimiser, for a `times_mask` model: SparseAdam on the owned entries' gradients."""
+    """Like Table 6's sparse optimiser, for a `times_mask` model: SparseAdam on the owned entries."""
     patterns = {}
     for name, mask in masks.items():
         module, _, tensor = name.rpartition(".")

@@ -1,8 +1,8 @@
 """The packed form of one task's share of a weight, the same in files and on every back end.
 
-`bits` is int64 (T taps, blocks of 64 input channels, O outputs): bit i of a word says whether the task owns input
-channel 64 * block + i. `values` is flat and follows the set bits in that order, lowest bit first. Entries of `values`
-past the last set bit are ignored.
+`bits` is int64 (T taps, blocks of 64 input channels, O outputs): bit i of a word says whether the task owns
+input channel 64 * block + i. `values` is flat and follows the set bits in that order, lowest bit first.
+Entries of `values` past the last set bit are ignored.
 """
 
 import math

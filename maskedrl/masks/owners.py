@@ -15,10 +15,10 @@ def balanced_owners(
 ) -> Tensor:
     """Deal each entry of a weight to at most one task: int16 of the dense shape, -1 for nobody.
 
-    Task i gets the fraction `shares[i]` of the `free` entries (default: all). Entries are dealt in turn, like cards,
-    output by output and tap by tap, and then shuffled within each block of 64 inputs. With equal shares, every output,
-    every tap of it and every block is thus split evenly to within one entry, which also keeps the kernels' loops
-    predictable.
+    Task i gets the fraction `shares[i]` of the `free` entries (default: all). Entries are dealt in turn, like
+    cards, output by output and tap by tap, and then shuffled within each block of 64 inputs. With equal
+    shares, every output, every tap of it and every block is thus split evenly to within one entry, which also
+    keeps the kernels' loops predictable.
     """
     if not shares or min(shares) < 0 or not sum(shares) <= 1 + 1e-9:
         raise UserError(f"shares must be fractions that add up to at most 1, got {list(shares)}")

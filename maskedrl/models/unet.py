@@ -18,7 +18,7 @@ KERNEL = 5
 
 
 class _Layers:
-    """Makes the U-Net's layers, each with masks of its own. Activations stay batch-last from one to the next."""
+    """Makes the U-Net's layers, each with masks of its own. Activations stay batch-last throughout."""
 
     def __init__(self, num_tasks: int, seed: int) -> None:
         self.num_tasks = num_tasks
@@ -90,10 +90,10 @@ class Level(nn.Module):
 
 
 class TemporalUNet(nn.Module):
-    """Maps a noisy sequence (B, features, horizon), its diffusion step (B,) and a return (B, 1) to the sequence's shape.
+    """Denoises a sequence (B, features, horizon), given its diffusion step (B,) and a return (B, 1).
 
-    Level i has `base * mults[i]` channels at length `horizon / 2**i`. The step and the return reach each residual
-    block as a shift per channel. Masks come from `seed`, and initial weights from torch's generator.
+    Level i has `base * mults[i]` channels at length `horizon / 2**i`. The step and the return reach each
+    residual block as a shift per channel. Masks come from `seed`, and initial weights from torch's generator.
     """
 
     frequencies: Tensor

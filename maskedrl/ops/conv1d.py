@@ -30,13 +30,13 @@ def masked_conv1d(
 ) -> Tensor:
     """`F.conv1d` with only the entries of `weight` (O, C / groups, T) where the bool `mask` is set.
 
-    The others may hold anything, NaN included, and get a zero gradient. The weight is packed anew on each call;
-    `maskedrl.nn.MaskedConv1d` keeps it packed.
+    The others may hold anything, NaN included, and get a zero gradient. The weight is packed anew on each
+    call; `maskedrl.nn.MaskedConv1d` keeps it packed.
     """
     if mask.dtype != torch.bool or mask.shape != weight.shape or weight.dim() != 3:
         raise UserError(
-            f"expected a 3-d weight and a bool mask of its shape, got {tuple(weight.shape)} and a {mask.dtype} mask "
-            f"of {tuple(mask.shape)}"
+            f"expected a 3-d weight and a bool mask of its shape, got {tuple(weight.shape)} "
+            f"and a {mask.dtype} mask of {tuple(mask.shape)}"
         )
     spec = ConvSpec.of(Layout(weight.shape), stride, padding, dilation, groups)
     # The packed length depends on the mask's contents, which neither a GPU nor a compiler can wait for.

@@ -11,7 +11,7 @@ Size = int | Sequence[int]
 
 @dataclass(frozen=True)
 class ConvSpec:
-    """All that is fixed about a convolution. A transposed layout means ConvTranspose1d; padding is (left, right)."""
+    """A transposed layout means ConvTranspose1d; `padding` is (left, right)."""
 
     layout: Layout
     stride: int = 1

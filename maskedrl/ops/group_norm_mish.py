@@ -1,5 +1,6 @@
 """y = mish(group_norm(x) * weight + bias) + addend, in one pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ def group_norm_mish(
 ) -> Tensor:
     """For x (B, C, L); `addend` is a shift (B, C, 1) or a residual (B, C, L).
 
-    The C++ kernel runs along the batch, so it serves only an `x` that lies in memory as [channel][position][batch].
+    The C++ kernel runs along the batch, so it serves only an `x` that lies in memory as
+    [channel][position][batch].
     """
     backend = select("group_norm_mish", x.device)
     if addend is not None and addend.shape != x.shape and addend.shape != (*x.shape[:2], 1):
@@ -84,6 +86,7 @@ class _GroupNormMish(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias = ctx.saved_tensors
         groups, eps, shift, backend = ctx.arguments
+        grads: Sequence[Tensor | None]
         if torch.is_grad_enabled():
             y = group_norm_mish_reference(x.to(weight.dtype), groups, weight, bias, eps)
             grads = differentiable_grads(y, dy, (x, weight, bias), ctx.needs_input_grad[:3])

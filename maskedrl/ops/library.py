@@ -1,4 +1,4 @@
-"""What every operator needs from torch: a place in the dispatcher, autocast's dtype, and higher derivatives."""
+"""What every operator needs from torch: the dispatcher, autocast's dtype, and higher derivatives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,8 +17,9 @@ _LIBRARY = torch.library.Library("maskedrl", "FRAGMENT")
 def kernel(name: str, arguments: str) -> Callable[[Kernel], Kernel]:
     """Turn a function that allocates a kernel's outputs into one that also fills them.
 
-    The result takes the back end's name and then `arguments`; the kernel `name` gets those arguments and then the
-    outputs, of which an empty one is not wanted. Only torch.compile pays for a trip through the dispatcher.
+    The result takes the back end's name and then `arguments`; the kernel `name` gets those arguments and then
+    the outputs, of which an empty one is not wanted. Only torch.compile pays for a trip through the
+    dispatcher.
     """
 
     def decorate(allocate: Kernel) -> Kernel:
@@ -28,7 +29,7 @@ def kernel(name: str, arguments: str) -> Callable[[Kernel], Kernel]:
             return outputs
 
         def run_compiled(backend: str, *args: Any) -> tuple[Tensor, ...]:
-            # Compiled code refills its buffers without raising their version. New aliases match nothing in a cache.
+            # Compiled code refills buffers without raising their version; new aliases miss every cache.
             return run(backend, *(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
 
         _LIBRARY.define(
@@ -57,7 +58,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def differentiable_grads(
     output: Tensor, grad: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, from a reference's `output`. For backward with create_graph."""
+    """Gradients that can be differentiated again, from a reference's `output`, for create_graph."""
     wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need and tensor is not None]
     grads = iter(torch.autograd.grad(output, wanted, grad.to(output.dtype), create_graph=True))
     return [next(grads) if need else None for need in needed]

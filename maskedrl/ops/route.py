@@ -11,7 +11,7 @@ from maskedrl.masks import Layout
 def packed_wins(backend: str, columns: int, owned: int, layout: Layout) -> bool:
     """For an input of B x L `columns`, and `owned` packed values."""
     if backend == "triton":
-        # Each tile of 64 columns expands the weights anew, and the plain route only once. The limit is unmeasured.
+        # Each tile of columns expands the weights anew, the plain route only once. The limit is unmeasured.
         return columns <= 2048
     # PyTorch's dense kernels run near the machine's peak on large products, at about twice ours per weight.
     large = layout.inputs * layout.outputs >= 64 * 64 and columns >= 512
