@@ -42,8 +42,7 @@ class Slot:
     read_earlier: bool = False
     # The fraction of the weights that a task added later gets by default.
     share: float = 0.0
-    # Counts the changes of masks and of the number of tasks, for those who keep something that depends on
-    # them.
+    # Counts the changes of masks and of the number of tasks, for whatever depends on them.
     revision: int = 0
     # The newest task and its tensor, for the other modules of a tie to pick up.
     newest: tuple[int, Tensor | None] | None = field(default=None, repr=False)
@@ -55,6 +54,19 @@ class Registry:
     hosts: ClassVar["WeakValueDictionary[int, TaskModule]"] = WeakValueDictionary()
     # Goes up whenever the answer to "whose parameter is this, and is it active?" may have changed.
     changes = 0
+
+
+class _Tensors(dict[str, Any]):
+    """A module's parameters or buffers. Keeps `aliases` true when anything swaps an entry."""
+
+    aliases: dict[str, Any]
+    # The name in `aliases` of each of the active task's keys.
+    roles: dict[str, str] = {}  # noqa: RUF012 (replaced, never changed in place)
+
+    def __setitem__(self, key: str, tensor: Any) -> None:
+        super().__setitem__(key, tensor)
+        if key in self.roles:
+            self.aliases[self.roles[key]] = tensor
 
 
 class TaskModule(nn.Module):
@@ -77,8 +89,8 @@ class TaskModule(nn.Module):
     _shared_frozen: tuple[str, ...] = ()
     _active_task: int
     _task_prefix: str
-    # Compiled code reads these aliases, since it would compile again for each `_task_prefix`. Eager code
-    # looks the tensors up, so that torch.func.functional_call can stand in for them.
+    # A forward pass reads these aliases of the active task's tensors. Looking one up by `_task_prefix` would
+    # make torch.compile start again for each task.
     _task_aliases: dict[str, Any]
     _earlier_versions: dict[str, list[tuple[Tensor, int]]]
     # The thread that last changed the task, and how many autograd nodes it had made by then.
@@ -108,7 +120,6 @@ class TaskModule(nn.Module):
             super().__setattr__(name, value)
         elif slot.layout is None:
             super().__setattr__(self._task_prefix + name, value)
-            self._task_aliases[name] = value
         elif not (isinstance(value, DenseWeight) and value.source.values is self._task_tensor(name)):
             raise UserError(
                 f"{type(self).__name__}.{name} is masked and cannot be replaced; write into it with "
@@ -126,10 +137,8 @@ class TaskModule(nn.Module):
         return self._buffers[key] if parameter is None else parameter
 
     def _task_tensor(self, name: str) -> Any:
-        if is_dynamo_compiling():
-            return self._task_aliases[name]
-        tensor = self._stored_tensor(self._task_prefix + name)
-        if self._switched_at and _current_graph_task_id() != -1:
+        tensor = self._task_aliases[name]
+        if not is_dynamo_compiling() and self._switched_at and _current_graph_task_id() != -1:
             _check_recomputation(*self._switched_at, tensor)
         return tensor
 
@@ -175,11 +184,16 @@ class TaskModule(nn.Module):
 
     def _bind_task(self) -> None:
         Registry.changes += 1
+        roles = {}
         for name, slot in self._task_slots.items():
             for role in (name, f"{name}_bits") if slot.layout else (name,):
+                roles[self._task_prefix + role] = role
                 self._task_aliases[role] = self._stored_tensor(self._task_prefix + role)
             if slot.read_earlier:
                 self._bind_earlier(name)
+        for tensors in (self._parameters, self._buffers):
+            if isinstance(tensors, _Tensors):
+                tensors.aliases, tensors.roles = self._task_aliases, roles
 
     def _switch_task(self, task: int) -> None:
         if task != self._active_task:
@@ -292,6 +306,7 @@ def adopt(module: nn.Module, num_tasks: int, cls: type[TaskModule] | None = None
     assert isinstance(module, TaskModule)
     if "_task_slots" not in vars(module):
         Registry.hosts[id(module)] = module
+        vars(module).update(_parameters=_Tensors(module._parameters), _buffers=_Tensors(module._buffers))
         vars(module).update(
             _task_count=num_tasks,
             _task_slots={},
@@ -310,6 +325,7 @@ def disown(host: TaskModule, tensors: dict[str, Tensor]) -> None:
         delattr(host, key)
     for attribute in host._task_attributes:
         vars(host).pop(attribute, None)
+    vars(host).update(_parameters=dict(host._parameters), _buffers=dict(host._buffers))
     host.__class__ = host._stock_class  # type: ignore[assignment]
     for name, tensor in tensors.items():
         setattr(host, name, tensor)
@@ -327,8 +343,7 @@ def like(template: Tensor | None, data: Tensor) -> Tensor:
 def resize(parameter: Tensor, data: Tensor) -> None:
     """Give `parameter` data of another length. It stays the same object, for ties and optimisers."""
     parameter.grad = None
-    # A change of dtype makes autograd forget the old length, which a graph that is still alive would hold it
-    # to.
+    # A change of dtype makes autograd forget the old length, which a live graph would hold it to.
     parameter.data = data.new_empty(0, dtype=torch.complex64)
     parameter.data = data
 
@@ -349,11 +364,11 @@ def _is_stock_forward(frame: Any) -> bool:
     return frame.f_code.co_name == "forward" and frame.f_globals.get("__package__") == "torch.nn.modules"
 
 
-def _check_recomputation(thread: int, nodes_at_switch: int, tensor: Tensor) -> None:
+def _check_recomputation(thread: int, nodes_at_switch: int, tensor: Tensor | None) -> None:
     """A read during backward is activation checkpointing, which must find the forward pass's task."""
     node = torch._C._current_autograd_node()
     # Each thread numbers its own nodes; an accelerator's backward pass runs on a thread of the engine's.
-    comparable = thread == threading.get_ident() or not tensor.is_cpu
+    comparable = thread == threading.get_ident() or (tensor is not None and not tensor.is_cpu)
     if comparable and node is not None and node._sequence_nr() < nodes_at_switch:
         raise UserError(
             "set_task was called between a checkpointed forward pass and its backward pass, which would "

@@ -1,4 +1,4 @@
-"""AveragedModel and DistributedDataParallel, taught about tasks when they wrap a model that has some."""
+"""AveragedModel, DistributedDataParallel and SyncBatchNorm, taught about tasks as they meet them."""
 
 import copy
 from functools import partial
@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
 from maskedrl.errors import UserError
-from maskedrl.nn.host import Slot, TaskModule
+from maskedrl.nn.host import Slot, TaskModule, adopt
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, count_tasks, hosts, set_task
 from maskedrl.ops import expand
@@ -100,7 +100,23 @@ def _check_unchanged(slots: list[Slot], revision: int, module: nn.Module, args: 
         )
 
 
+def _take_over(module: nn.Module, replaced: TaskModule) -> None:
+    """convert_sync_batchnorm carries over only the active task's tensors, for all tasks to share."""
+    adopt(module, replaced._task_count)
+    names = (*TaskModule._task_attributes, "_parameters", "_buffers")
+    vars(module).update({name: value for name, value in vars(replaced).items() if name in names})
+
+
 def _on_wrap(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+    if isinstance(module, nn.SyncBatchNorm) and not isinstance(module, TaskModule):
+        replaced = wrapper._modules.get(name)
+        if (
+            isinstance(replaced, TaskModule)
+            and isinstance(replaced, nn.modules.batchnorm._BatchNorm)
+            and module.weight is replaced.weight
+            and module.running_mean is replaced.running_mean
+        ):
+            _take_over(module, replaced)
     if name != "module" or module is None or not (slots := _all_slots(module)):
         return
     if isinstance(wrapper, AveragedModel):

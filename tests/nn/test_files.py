@@ -7,6 +7,7 @@ from torch import nn
 
 import maskedrl
 from maskedrl.errors import UserError
+from maskedrl.nn.archive import read_archive, write_archive
 from tests.nn.models import mlp, normed_mlp, outputs
 
 
@@ -45,6 +46,44 @@ def test_missing_cut_foreign_and_newer_files_raise(tmp_path):
     for name in ("missing", "cut", "foreign", "newer"):
         with pytest.raises(UserError, match=name):
             maskedrl.load(model, tmp_path / name)
+
+
+def test_every_flipped_byte_is_refused(tmp_path):
+    model, path = maskedrl.convert(nn.Linear(4, 2), 2), tmp_path / "model"
+    maskedrl.save(model, path)
+    content = path.read_bytes()
+    for place, byte in enumerate(content):
+        path.write_bytes(content[:place] + bytes([byte ^ 1]) + content[place + 1 :])
+        with pytest.raises(UserError):
+            maskedrl.load(model, path)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda state, header: header.update(active=2),
+        lambda state, header: header.update(tasks="2"),
+        lambda state, header: header.update(masked=[]),
+        lambda state, header: state["task1_weight_bits"].bitwise_or_(1 << 40),
+        lambda state, header: state["task1_weight_bits"].fill_(15),
+    ],
+)
+def test_impossible_contents_are_refused_despite_a_right_checksum(spoil, tmp_path):
+    model = maskedrl.convert(nn.Linear(4, 2), 2)
+    maskedrl.save(model, tmp_path / "model")
+    state, header = read_archive(tmp_path / "model")
+    spoil(state, header)
+    write_archive(tmp_path / "spoilt", state, header)
+    with pytest.raises(UserError, match="does not fit"):
+        maskedrl.load(model, tmp_path / "spoilt")
+
+
+def test_half_precision_and_emptied_tasks_round_trip(tmp_path):
+    model, twin = (maskedrl.convert(normed_mlp().bfloat16(), 2) for _ in range(2))
+    maskedrl.release(model, 0, fraction=1)
+    maskedrl.save(model, tmp_path / "model")
+    maskedrl.load(twin, tmp_path / "model")
+    assert all(torch.equal(outputs(twin, task), outputs(model, task)) for task in range(2))
 
 
 @pytest.mark.parametrize("assign", [False, True])

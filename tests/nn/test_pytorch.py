@@ -85,6 +85,33 @@ def test_functional_calls_give_per_sample_gradients():
         torch.testing.assert_close(rows[2], model.get_parameter(name).grad)
 
 
+def test_functional_calls_reach_compiled_code():
+    torch.compiler.reset()
+    model, x = maskedrl.convert(mlp(), 2), torch.randn(3, 12)
+    maskedrl.set_task(model, 1)
+    call, own = torch.func.functional_call, model(x)
+    doubled = {name: 2 * tensor for name, tensor in model.named_parameters()}
+    expected = call(model, doubled, x)
+    torch.testing.assert_close(
+        torch.compile(lambda: call(model, doubled, x), fullgraph=True, backend="eager")(), expected
+    )
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), own)
+    torch.testing.assert_close(
+        call(compiled, {f"_orig_mod.{name}": p for name, p in doubled.items()}, x), expected
+    )
+    torch.testing.assert_close(compiled(x), own)
+
+
+def test_batch_norm_made_synchronous_afterwards_keeps_its_tasks():
+    model = maskedrl.convert(normed_mlp(), 2)
+    fit(model, MaskedAdam(model.parameters()))
+    before = outputs(model, 0), outputs(model, 1)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert all(torch.equal(outputs(model, task), y) for task, y in enumerate(before))
+    assert type(maskedrl.export(model)[1]) is nn.SyncBatchNorm
+
+
 def test_a_model_made_on_the_meta_device_takes_a_state_dict():
     source = maskedrl.convert(mlp(), 2)
     with torch.device("meta"):
