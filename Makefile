@@ -21,11 +21,13 @@ sanitize: .venv-test/ready
 benchmarks: .venv-test/ready
 	.venv-test/bin/pytest benchmarks $(ARGS)
 
-EXTRAS_demo := sim
-EXTRAS_test := sim,dev
+# The demo runs an installed copy, and the tests the checkout itself.
+INSTALL_demo := '.[sim]'
+INSTALL_test := --editable '.[sim,dev]'
+.venv-demo/ready: $(wildcard maskedrl/*.py maskedrl/*/*.py)
 
 .venv-%/ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS_$*)]'
+	$(@D)/bin/pip install --quiet --constraint constraints.txt $(INSTALL_$*)
 	touch $@
