@@ -9,6 +9,7 @@ for _module in ("pydantic", "tqdm"):
 from maskedrl.training.config import Config, TaskConfig
 from maskedrl.training.loop import Results, train
 from maskedrl.training.method import Actor, Method, Phase
+from maskedrl.training.p2dt_config import DTConfig, P2DTConfig
 from maskedrl.training.policy import Policy
 from maskedrl.training.run import Run, load_policy
 from maskedrl.training.settings import METHODS, load_config
@@ -18,7 +19,9 @@ __all__ = [
     "METHODS",
     "Actor",
     "Config",
+    "DTConfig",
     "Method",
+    "P2DTConfig",
     "Phase",
     "Policy",
     "Results",

@@ -15,9 +15,10 @@ from maskedrl.data.sources import MINARI_PREFIX
 from maskedrl.errors import UserError
 from maskedrl.training.config import Config, TaskConfig
 from maskedrl.training.method import Method
+from maskedrl.training.p2dt import DT, P2DT
 from maskedrl.training.vqcd import VQCD
 
-METHODS: dict[str, type[Method]] = {"vqcd": VQCD}
+METHODS: dict[str, type[Method]] = {"vqcd": VQCD, "p2dt": P2DT, "dt": DT}
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 

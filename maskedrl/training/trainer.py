@@ -33,7 +33,7 @@ class Trainer:
             max_grad_norm=phase.max_grad_norm,
             ema_decay=phase.ema_decay,
             ema_every=phase.ema_every,
-            **({"penalty": phase.penalty} if phase.penalty else {}),
+            penalty=phase.penalty,
         )
 
     def update(self) -> Tensor:
