@@ -52,6 +52,8 @@ class Registry:
     """Every live TaskModule, for hooks that are handed only parameters."""
 
     hosts: ClassVar["WeakValueDictionary[int, TaskModule]"] = WeakValueDictionary()
+    # Stock parameters that conversion took out of their modules, and that something still holds.
+    replaced: ClassVar["WeakValueDictionary[int, Tensor]"] = WeakValueDictionary()
     # Goes up whenever the answer to "whose parameter is this, and is it active?" may have changed.
     changes = 0
 

@@ -69,6 +69,11 @@ def _guard(optimizer: Optimizer) -> _Survey:
 
 def _survey(optimizer: Optimizer, stamp: tuple[int, int]) -> _Survey:
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if not held.isdisjoint(Registry.replaced):
+        raise UserError(
+            f"this {type(optimizer).__name__} was made before convert, and holds parameters that the model "
+            "no longer uses; make a new one"
+        )
     survey = _Survey(stamp)
     marks = []
     for host in list(Registry.hosts.values()):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout, balanced_owners, pack_bits, pack_values, unpack_bits
-from maskedrl.nn.host import Slot, TaskModule, copy_of, like, resize
+from maskedrl.nn.host import Registry, Slot, TaskModule, copy_of, like, resize
 
 Seed = int | Sequence[int]
 
@@ -138,6 +138,8 @@ def _install(
     places: Sequence[tuple[TaskModule, str]], slot: Slot, entries: dict[tuple[str, str], Tensor]
 ) -> None:
     for host, name in places:
+        if (stock := host._parameters.get(name)) is not None:
+            Registry.replaced[id(stock)] = stock
         # The empty entry keeps the tensor's place in the order of an export.
         (host._parameters if name in host._parameters else host._buffers)[name] = None
         for (role, suffix), tensor in entries.items():

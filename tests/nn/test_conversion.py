@@ -178,6 +178,13 @@ def test_models_that_cannot_be_converted_raise(build, message):
         maskedrl.convert(build(), 2)
 
 
+def test_an_optimiser_made_before_conversion_raises():
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(UserError, match="before convert"):
+        fit(maskedrl.convert(model, 2), optimizer)
+
+
 def test_a_stock_model_has_no_tasks():
     with pytest.raises(UserError, match="convert"):
         maskedrl.set_task(mlp(), 0)
