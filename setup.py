@@ -83,6 +83,7 @@ class NinjaBuild(build_ext):
             raise CompileError(f"{ext.name} did not compile; its operators will run in plain PyTorch")
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # a running process may have the old file mapped
         shutil.copy(folder / "module.so", target)
 
 
