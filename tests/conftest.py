@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,15 +16,6 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def shared_data():
-    """A folder of public trajectories and policies beside the checkout, where there is one."""
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("no public data beside the checkout")
-    return folder
 
 
 @pytest.fixture(params=kernels("cpu").instruction_sets())

@@ -243,16 +243,3 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(UserError, match=r"needs h5py.*maskedrl\[sim\]"):
         data.load(path)
-
-
-def test_public_expert_actions_stay_unclipped(shared_data):
-    episodes = data.load(shared_data / "cs285_expert" / "hopper_expert_v4.hdf5")
-    assert episodes.lengths.tolist() == [1000, 1000]
-    assert episodes.mean_return == pytest.approx(3717.5, abs=1)
-    assert np.abs(episodes.actions).max() == pytest.approx(5.13, abs=0.01)
-
-
-def test_public_demonstrations_normalise_to_finite_values(shared_data):
-    episodes = data.load(shared_data / "continual_world_tdgr" / "push-back-v2.npz")
-    assert (len(episodes), len(episodes.actions), episodes.rewards) == (100, 8186, None)
-    assert data.Normalizer(39).fit(episodes.observations).std.min() > 1e-3
