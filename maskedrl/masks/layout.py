@@ -53,7 +53,8 @@ class Layout:
 
     def from_blocks(self, blocked: Tensor) -> Tensor:
         """The inverse of `to_blocks`."""
-        dense = blocked.permute(2, 1, 3, 0).flatten(1, 2)[:, : self.inputs]
+        padded = blocked.permute(2, 1, 3, 0).reshape(self.outputs, self.blocks * BLOCK, self.taps)
+        dense = padded.narrow(1, 0, self.inputs)
         return (dense.transpose(0, 1) if self.transposed else dense).reshape(self.shape).contiguous()
 
 

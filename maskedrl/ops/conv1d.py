@@ -1,5 +1,6 @@
 """Conv1d, ConvTranspose1d and Linear on packed weights: y = conv(x, expand(values, bits)) + bias."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,14 @@ from maskedrl.masks import Layout
 from maskedrl.ops.backend import REFERENCE, select
 from maskedrl.ops.conv_spec import ConvSpec, Size
 from maskedrl.ops.expand import expand, pack
-from maskedrl.ops.library import autocast_dtype, differentiable_grads, empty_activation, is_batch_last, kernel
+from maskedrl.ops.library import (
+    autocast_dtype,
+    empty_activation,
+    is_batch_last,
+    kernel,
+    needs_reference,
+    reference_grads,
+)
 from maskedrl.ops.route import packed_wins, packing_wins
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -140,6 +148,11 @@ def _convolve(
     return _forward(backend, x.resolve_neg(), values, bits, bias, *_geometry(spec), length, last)[0]
 
 
+def _plain_conv1d(bits: Tensor, spec: ConvSpec, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    weight = torch.atleast_3d(expand(values, bits, spec.layout)).to(x.dtype)
+    return conv1d_reference(x, weight, None if bias is None else bias.to(x.dtype), spec)
+
+
 class _PackedConv1d(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -160,10 +173,8 @@ class _PackedConv1d(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, values, bias, bits = ctx.saved_tensors
         needed = list(ctx.needs_input_grad[:3])
-        if torch.is_grad_enabled():
-            weight = torch.atleast_3d(expand(values, bits, ctx.spec.layout)).to(x.dtype)
-            y = conv1d_reference(x, weight, None if bias is None else bias.to(x.dtype), ctx.spec)
-            grads = differentiable_grads(y, dy, (x, values, bias), needed)
+        if needs_reference(dy):
+            grads = reference_grads(partial(_plain_conv1d, bits, ctx.spec), dy, (x, values, bias), needed)
         else:
             x, dy = x.resolve_neg(), dy.resolve_neg()  # the parts of a conjugate are negated only by a flag
             outputs = _backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec), needed)

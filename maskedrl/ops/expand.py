@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskedrl.masks import Layout
+from maskedrl.masks import BLOCK, Layout
 from maskedrl.masks.layout import blocked_mask
 from maskedrl.ops.backend import REFERENCE, launch, select
-from maskedrl.ops.library import kernel
+from maskedrl.ops.library import kernel, lacks_memory
 
 
 def expand(values: Tensor, bits: Tensor, layout: Layout, base: Tensor | None = None) -> Tensor:
@@ -24,10 +24,19 @@ def expand(values: Tensor, bits: Tensor, layout: Layout, base: Tensor | None = N
 
 def expand_reference(values: Tensor, bits: Tensor, layout: Layout, base: Tensor | None = None) -> Tensor:
     # A lookup by rank has static shapes and needs no host sync, unlike masked_scatter's gradient.
-    owned = blocked_mask(bits)
-    rank = owned.flatten().cumsum(0) * owned.flatten()
-    dense = layout.from_blocks(F.pad(values, (1, 0)).index_select(0, rank).view(owned.shape))
+    dense = layout.from_blocks(F.pad(values, (1, 0)).index_select(0, _ranks(bits)).view(*bits.shape, BLOCK))
     return dense if base is None else base + dense
+
+
+def _gather_reference(dense: Tensor, bits: Tensor, size: int, layout: Layout) -> Tensor:
+    entries = layout.to_blocks(dense).reshape(-1)
+    return entries.new_zeros(size + 1).index_add(0, _ranks(bits), entries)[1:]
+
+
+def _ranks(bits: Tensor) -> Tensor:
+    """For each bit, its value's place counted from 1, or 0 if it is not set."""
+    owned = blocked_mask(bits).flatten()
+    return owned.cumsum(0) * owned
 
 
 def pack(dense: Tensor, mask: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -61,7 +70,12 @@ class _Expand(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dvalues = _Gather.apply(grad, *ctx.saved_tensors, *ctx.arguments) if ctx.needs_input_grad[0] else None
+        (bits,), (size, layout, backend) = ctx.saved_tensors, ctx.arguments
+        dvalues = None
+        if ctx.needs_input_grad[0] and lacks_memory(grad):
+            dvalues = _gather_reference(grad, bits, size, layout)
+        elif ctx.needs_input_grad[0]:
+            dvalues = _Gather.apply(grad, bits, size, layout, backend)
         return dvalues, None, grad if ctx.needs_input_grad[2] else None, None, None
 
 
@@ -77,4 +91,5 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (bits,) = ctx.saved_tensors
-        return expand(grad, bits, ctx.layout), None, None, None, None
+        spread = expand_reference if lacks_memory(grad) else expand
+        return spread(grad, bits, ctx.layout), None, None, None, None

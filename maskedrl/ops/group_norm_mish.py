@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedrl.ops.backend import REFERENCE, select
-from maskedrl.ops.library import differentiable_grads, empty_activation, is_batch_last, kernel
+from maskedrl.ops.library import empty_activation, is_batch_last, kernel, needs_reference, reference_grads
 
 
 def group_norm_mish(
@@ -87,9 +87,15 @@ class _GroupNormMish(torch.autograd.Function):
         x, weight, bias = ctx.saved_tensors
         groups, eps, shift, backend = ctx.arguments
         grads: Sequence[Tensor | None]
-        if torch.is_grad_enabled():
-            y = group_norm_mish_reference(x.to(weight.dtype), groups, weight, bias, eps)
-            grads = differentiable_grads(y, dy, (x, weight, bias), ctx.needs_input_grad[:3])
+        if needs_reference(dy):
+            grads = reference_grads(
+                lambda x, weight, bias: group_norm_mish_reference(
+                    x.to(weight.dtype), groups, weight, bias, eps
+                ),
+                dy,
+                (x, weight, bias),
+                ctx.needs_input_grad[:3],
+            )
             dshift = dy.sum(2, keepdim=True)
         else:
             *grads, dshift = _backward(backend, x, weight, bias, dy.resolve_neg(), groups, eps, shift)

@@ -55,6 +55,32 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
+def needs_reference(grad: Tensor) -> bool:
+    """Whether a backward pass must run in plain PyTorch: under create_graph, or for a `grad` without memory."""
+    return torch.is_grad_enabled() or lacks_memory(grad)
+
+
+def lacks_memory(grad: Tensor) -> bool:
+    """A batch of gradients under vmap has none, and nor have the zeros that come from `sgn`."""
+    return not is_compiling() and (not torch._C._has_storage(grad) or grad._is_zerotensor())
+
+
+def reference_grads(
+    reference: Callable[..., Tensor], grad: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradients of `reference(*inputs)`, differentiable if the backward pass creates a graph."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may derive from another, as when a layer runs twice. Aliases keep that path out of the sum.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = reference(*aliases)
+    wanted = [tensor for tensor, need in zip(aliases, needed, strict=True) if need and tensor is not None]
+    if not wanted:
+        return [None] * len(inputs)
+    grads = iter(torch.autograd.grad(output, wanted, grad.to(output.dtype), create_graph=create_graph))
+    return [next(grads) if need else None for need in needed]
+
+
 def differentiable_grads(
     output: Tensor, grad: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
 ) -> list[Tensor | None]:
