@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout
@@ -17,6 +16,7 @@ from maskedrl.ops.library import (
     autocast_dtype,
     empty_activation,
     is_batch_last,
+    is_traced,
     kernel,
     needs_reference,
     reference_grads,
@@ -47,9 +47,9 @@ def masked_conv1d(
             f"and a {mask.dtype} mask of {tuple(mask.shape)}"
         )
     spec = ConvSpec.of(Layout(weight.shape), stride, padding, dilation, groups)
-    # The packed length depends on the mask's contents, which neither a GPU nor a compiler can wait for.
-    packs = select("conv1d", weight.device) == "cpu" and not is_compiling() and weight.dtype == torch.float32
-    if packs and groups == 1 and packing_wins(x, spec.layout):
+    # The packed length depends on the mask's contents, which neither a GPU nor a tracer can wait for.
+    packs = weight.is_cpu and not is_traced() and select("conv1d", weight.device) == "cpu"
+    if packs and weight.dtype == torch.float32 and groups == 1 and packing_wins(x, spec.layout):
         return packed_conv1d(x, *pack(weight, mask, spec.layout), bias, spec)
     return conv1d_reference(x, torch.where(mask, weight, 0), bias, spec)
 

@@ -18,8 +18,8 @@ def kernel(name: str, arguments: str) -> Callable[[Kernel], Kernel]:
     """Turn a function that allocates a kernel's outputs into one that also fills them.
 
     The result takes the back end's name and then `arguments`; the kernel `name` gets those arguments and then
-    the outputs, of which an empty one is not wanted. Only torch.compile pays for a trip through the
-    dispatcher.
+    the outputs, of which an empty one is not wanted. Only a
+    traced call pays for a trip through the dispatcher.
     """
 
     def decorate(allocate: Kernel) -> Kernel:
@@ -40,11 +40,16 @@ def kernel(name: str, arguments: str) -> Callable[[Kernel], Kernel]:
         registered = getattr(torch.ops.maskedrl, name).default
 
         def call(*args: Any) -> tuple[Tensor, ...]:
-            return tuple(registered(*args)) if is_compiling() else run(*args)
+            return tuple(registered(*args)) if is_traced() else run(*args)
 
         return call
 
     return decorate
+
+
+def is_traced() -> bool:
+    """Whether a compiler or a dispatch mode is watching. It would miss a kernel that is called directly."""
+    return is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -56,7 +61,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def needs_reference(grad: Tensor) -> bool:
-    """Whether a backward pass must run in plain PyTorch: under create_graph, or for a `grad` without memory."""
+    """Whether backward must run in plain PyTorch: under create_graph, or for a `grad` without memory."""
     return torch.is_grad_enabled() or lacks_memory(grad)
 
 
@@ -71,7 +76,7 @@ def reference_grads(
     """The gradients of `reference(*inputs)`, differentiable if the backward pass creates a graph."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # One input may derive from another, as when a layer runs twice. Aliases keep that path out of the sum.
+        # One input may derive from another, as when a layer runs twice. Aliases leave that path out.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         output = reference(*aliases)
     wanted = [tensor for tensor, need in zip(aliases, needed, strict=True) if need and tensor is not None]

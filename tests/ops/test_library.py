@@ -1,7 +1,8 @@
-"""Each operator under the parts of autograd that a kernel cannot serve."""
+"""Each operator under the parts of PyTorch that cannot see into a kernel."""
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from maskedrl.masks import Layout, pack_bits
 from maskedrl.ops import ConvSpec, expand, group_norm_mish, masked_conv1d, packed_conv1d
@@ -11,7 +12,7 @@ LAYOUT = Layout((40, 40, 3))
 MASK = torch.rand(LAYOUT.shape, generator=torch.Generator().manual_seed(0)) < 0.25
 BITS, OWNED = pack_bits(MASK, LAYOUT), int(MASK.sum())
 
-# Each maps an x (2, 40, 3) and a weight of the given shape to x's shape. In float64 it runs no kernel of its own.
+# Each maps an x (2, 40, 3) and a weight of the given shape to x's shape.
 OPERATORS = {
     "packed": (lambda x, w: packed_conv1d(x, w, BITS, None, ConvSpec(LAYOUT, padding=(1, 1))), (OWNED,)),
     "masked": (lambda x, w: masked_conv1d(x, w, MASK, padding=1), LAYOUT.shape),
@@ -54,3 +55,19 @@ def test_a_batch_of_gradients(case, by):
 def test_a_gradient_that_is_zero_by_a_flag(case):
     operator, inputs = case
     assert not any(grad.any() for grad in torch.autograd.grad(operator(*inputs).sgn().sum(), inputs))
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_traced_graph_holds_the_kernels(case, mode):
+    operator, inputs = case
+
+    def both_ways(x, w):
+        y = operator(x, w)
+        return y, *torch.autograd.grad(y.square().sum(), (x, w))
+
+    graph = make_fx(both_ways, tracing_mode=mode, _allow_non_fake_inputs=True)(*inputs)
+    others = [torch.randn_like(tensor).requires_grad_() for tensor in inputs]
+    with torch.no_grad():
+        results = graph(*others)
+    for result, expected in zip(results, both_ways(*others), strict=True):
+        assert_close(result, expected, 1e-5)
