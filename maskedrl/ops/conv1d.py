@@ -71,7 +71,7 @@ def packed_linear(
     x: Tensor, values: Tensor, bits: Tensor, bias: Tensor | None, layout: Layout, batch_last: bool = False
 ) -> Tensor:
     """(..., C) to (..., O): a convolution with one tap on sequences of length 1."""
-    if x.dim() and x.numel():
+    if x.layout == torch.strided and not x.is_nested and x.dim() and x.numel():
         y = _packed(x.reshape(-1, x.shape[-1], 1), values, bits, bias, ConvSpec(layout), batch_last)
         if y is not None:
             return y.view(*x.shape[:-1], layout.outputs)
@@ -98,6 +98,7 @@ def _packed(
     if (
         backend == REFERENCE
         or spec.groups != 1
+        or spec.output_padding >= max(spec.stride, spec.dilation)
         or channels != spec.layout.inputs
         or min(batch, channels, length, spec.layout.outputs, spec.output_length(length)) < 1
         or x.dtype not in _DTYPES
@@ -106,6 +107,7 @@ def _packed(
         or not packed_wins(backend, batch * length, values.shape[0], spec.layout)
     ):
         return None
+    values, bias = values.contiguous(), None if bias is None else bias.contiguous()
     run = _PackedConv1d.apply if torch.is_grad_enabled() else _convolve
     if backend == "cpu" and (cast or x.dtype != torch.float32):  # the C++ kernels are fp32 only
         bias = None if bias is None else bias.float()

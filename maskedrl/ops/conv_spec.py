@@ -50,6 +50,6 @@ class ConvSpec:
 
 def _single(name: str, size: Size, least: int) -> int:
     sizes = list(size) if isinstance(size, Sequence) else [size]
-    if len(sizes) != 1 or sizes[0] < least:
+    if len(sizes) != 1 or sizes[0] < least or sizes[0] % 1:
         raise UserError(f"{name} must be one integer of at least {least}, got {size}")
     return int(sizes[0])

@@ -35,6 +35,7 @@ def group_norm_mish(
     ):
         addend = None if addend is None else addend.float()
         return group_norm_mish(x.float(), groups, weight.float(), bias.float(), eps, addend).to(x.dtype)
+    weight, bias = weight.contiguous(), bias.contiguous()
     if not torch.is_grad_enabled():
         return _forward(backend, x, weight, bias, addend, groups, eps)[0]
     return _GroupNormMish.apply(x, weight, bias, addend, groups, eps, backend)

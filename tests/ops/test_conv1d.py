@@ -179,6 +179,21 @@ def test_other_dtypes(case, dtype, tolerance):
     assert assert_matches(operator, reference, inputs, tolerance=tolerance).dtype == dtype
 
 
+def test_parameters_with_gaps(case):
+    operator, reference, (x, values, _) = case
+    spaced = torch.randn(2 * len(values))[::2], torch.randn(1).expand(20)
+    assert_matches(operator, reference, [x, *(tensor.requires_grad_() for tensor in spaced)])
+
+
+def test_linear_takes_jagged_and_sparse_inputs():
+    layout, x = Layout((6, 70)), torch.randn(5, 70)
+    values, bits = random_weight(layout)
+    expected = packed_linear(x, values, bits, None, layout)
+    jagged = torch.nested.nested_tensor(list(x.split(3)), layout=torch.jagged)
+    assert_close(packed_linear(jagged, values, bits, None, layout).values(), expected, 1e-5)
+    assert_close(packed_linear(x.to_sparse(), values, bits, None, layout), expected, 1e-5)
+
+
 def test_autocast(case):
     with torch.autocast("cpu", torch.bfloat16):
         assert assert_matches(*case, tolerance=1e-2).dtype == torch.bfloat16
@@ -259,6 +274,11 @@ def test_bad_arguments_are_named():
         masked_conv1d(x, weight, mask.float())
     with pytest.raises(UserError, match="stride"):
         masked_conv1d(x, weight, mask, stride=0)
+    with pytest.raises(UserError, match="stride"):
+        masked_conv1d(x, weight, mask, stride=1.5)
+    spec = ConvSpec(Layout((4, 3, 3), transposed=True), output_padding=1)
+    with pytest.raises(RuntimeError, match="output padding"):
+        packed_conv1d(x, *random_weight(spec.layout), None, spec)
     with pytest.raises(UserError, match="'same' at stride 1"):
         masked_conv1d(x, weight, mask, stride=2, padding="same")
     with pytest.raises(RuntimeError, match="to have 4 channels"):

@@ -63,6 +63,15 @@ def test_half_precision():
     assert check(x, 2, torch.randn_like(x), tolerance=2e-2).dtype == torch.bfloat16
 
 
+def test_parameters_with_gaps():
+    x, (weight, bias) = batch_last(torch.randn(5, 16, 4)), torch.randn(16, 2).requires_grad_().unbind(1)
+
+    def norm(x, weight, bias):
+        return group_norm_mish(x, 2, weight, bias)
+
+    assert_matches(norm, norm, [x, weight, bias], tolerance=1e-5)  # float64 takes the reference path
+
+
 def test_compiles_as_one_graph():
     check(
         torch.randn(5, 16, 4),
