@@ -1,24 +1,44 @@
-"""`train`, `eval` and `collect`."""
+"""`train`, `eval`, `release` and `collect`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
+
+import torch.distributed as dist
 
 from maskedrl import data, envs
 from maskedrl.cli.tables import print_scores, print_stage, print_summary
 from maskedrl.errors import UserError
-from maskedrl.training import Run, load_config, train
+from maskedrl.training import Run, train
 from maskedrl.training.settings import ConfigSource
 
 
 def train_command(config: ConfigSource, out: str, **overrides: Any) -> None:
-    print_summary(train(load_config(config, **overrides), out, on_stage=print_stage))
-    print(f"\nThe run is in {out}")
+    say = partial(print, flush=True)
+    results = train(config, out, overrides=overrides, on_stage=print_stage, on_note=say)
+    if not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+        print_summary(results)
+        print(f"\nThe run is in {out}")
 
 
-def eval_command(run: str, **options: Any) -> None:
+def eval_command(run: str, as_json: bool = False, **options: Any) -> None:
     opened = Run.open(run)
-    scores = opened.evaluate(progress=True, **options)
-    print_scores(scores, {task.name: task.data_return for task in opened.tasks})
+    with redirect_stdout(sys.stderr):  # an environment may print
+        scores = opened.evaluate(progress=True, **options)
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        print_scores(scores, {task.name: task.data_return for task in opened.tasks})
+
+
+def release_command(run: str, task: str, **amount: float) -> None:
+    released = Run.open(run).release(task, **amount)
+    print(
+        f"{task} gave up {released.total:,} of its {sum(released.owned.values()):,} masked weights. "
+        "`maskedrl eval` shows what that cost."
+    )
 
 
 def collect_command(

@@ -7,7 +7,7 @@ from typing import Any
 from maskedrl.cli.commands import collect_command, train_command
 from maskedrl.envs import BUILTIN_POLICIES
 from maskedrl.training import load_config
-from maskedrl.training.run import unused_folder
+from maskedrl.training.folder import check_unused
 from maskedrl.training.seeds import derive_seed
 from maskedrl.training.settings import find_device
 
@@ -26,7 +26,7 @@ def demo_command(out: str = "runs/demo", **overrides: Any) -> None:
     config = load_config({**SETTINGS, "tasks": tasks}, **overrides)
     # `train` checks these too, but only after the data has been collected.
     find_device(config.device)
-    unused_folder(folder, config)
+    check_unused(folder, config)
 
     print("Collecting data", flush=True)
     steps = min(max(DATA_PER_UPDATE * config.steps, LEAST_DATA), MOST_DATA)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from maskedrl import __version__
-from maskedrl.errors import UserError
+from maskedrl.errors import Stopped, UserError
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -27,12 +27,21 @@ def build_parser() -> argparse.ArgumentParser:
         "--steps", type=int, metavar="N", help="diffuser updates per task; all else scales with it"
     )
 
-    train = command("train", "commands", "learn the tasks of a config file in turn")
+    train = command("train", "commands", "learn the tasks of a config file that a run still lacks")
     train.add_argument("config", metavar="CONFIG", help="a TOML file")
-    train.add_argument("--out", metavar="DIR", required=True, help="a new folder for the run")
+    train.add_argument("--out", metavar="DIR", required=True, help="a new folder, or a run to continue")
 
     evaluate = command("eval", "commands", "play every learned task of a run")
     evaluate.add_argument("run", metavar="DIR", help="a folder that train or demo wrote")
+    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print the scores as JSON")
+    evaluate.add_argument("--video", metavar="DIR", help="film each task's first episode into this folder")
+
+    release = command("release", "commands", "free a task's smallest weights, for good, for later tasks")
+    release.add_argument("run", metavar="DIR", help="a finished run")
+    release.add_argument("--task", metavar="NAME", required=True)
+    amount = release.add_mutually_exclusive_group(required=True)
+    amount.add_argument("--fraction", type=float, metavar="F", help="this share of them, from 0 to 1")
+    amount.add_argument("--threshold", type=float, metavar="T", help="those below this magnitude")
 
     for each in (demo, train, evaluate):
         each.add_argument("--episodes", type=int, metavar="N", help="evaluation episodes per task")
@@ -58,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 2 after a mistake of the user's, and 130 after Ctrl-C."""
+    """Run a command. The exit status is 2 after a mistake of the user's, and 128 + N after signal N."""
     options = vars(build_parser().parse_args(argv))
     try:
         handler = pkgutil.resolve_name(options.pop("handler"))
@@ -66,6 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"maskedrl: error: {error}", file=sys.stderr)
         return 2
+    except Stopped as stop:
+        print("maskedrl: stopped and saved; train into the same folder to continue", file=sys.stderr)
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("maskedrl: interrupted", file=sys.stderr)
         return 130

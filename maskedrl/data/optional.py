@@ -1,4 +1,4 @@
-"""Imports of the packages that only the `sim` extra brings."""
+"""Imports of the packages that only an extra brings."""
 
 from importlib import import_module
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from maskedrl.errors import UserError
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str, extra: str = "sim") -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(f"{purpose} needs {error.name}: pip install 'maskedrl[sim]'") from error
+        raise UserError(f"{purpose} needs {error.name}: pip install 'maskedrl[{extra}]'") from error

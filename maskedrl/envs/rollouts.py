@@ -1,5 +1,6 @@
 """Evaluation episodes, run side by side so that the policy acts on a batch."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,8 @@ import numpy as np
 from maskedrl.data import flatten_observation
 from maskedrl.envs.environments import EnvKwargs, Spaces, make
 from maskedrl.errors import UserError
+
+Watch = Callable[[Any], object]
 
 
 class Policy(Protocol):
@@ -29,17 +32,25 @@ class Rollouts:
 
 
 def rollout(
-    policy: Policy, env_id: str, *, episodes: int = 10, seed: int = 0, env_kwargs: EnvKwargs = None
+    policy: Policy,
+    env_id: str,
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    env_kwargs: EnvKwargs = None,
+    watch: Watch | None = None,
 ) -> Rollouts:
     """Play one episode in each of `episodes` environments, the i-th reset with seed + i.
 
     A finished environment keeps its row, with its last observation and no reward: the batch never
     changes shape, so an episode does not depend on when the others end. Actions are clipped to the space.
+    `watch` is given the first environment, ready to render, before each of its steps.
     """
     if episodes < 1 or seed < 0:
         raise UserError(f"episodes must be at least 1 and seed at least 0, not {episodes} and {seed}.")
     with ExitStack() as stack:
-        envs = [stack.enter_context(make(env_id, env_kwargs)) for _ in range(episodes)]
+        first = {**(env_kwargs or {}), "render_mode": "rgb_array"} if watch else env_kwargs
+        envs = [stack.enter_context(make(env_id, env_kwargs if i else first)) for i in range(episodes)]
         spaces = Spaces.of(envs[0])
         if spaces.time_limit is None:
             raise UserError(
@@ -54,6 +65,8 @@ def rollout(
         running = np.ones(episodes, bool)
         policy.reset(seed=seed)
         while running.any():
+            if watch and running[0]:
+                watch(envs[0])
             # Copies, since a policy may keep what it is given as its history.
             given = policy.act(observations.copy(), reward=rewards.astype(np.float32))
             actions = spaces.actions(given, episodes)

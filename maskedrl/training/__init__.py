@@ -3,14 +3,15 @@
 # ruff: noqa: E402
 from maskedrl.data.optional import require
 
-for _module in ("pydantic", "tqdm"):
+for _module in ("filelock", "pydantic", "tqdm"):
     require(_module, "maskedrl.training")
 
 from maskedrl.training.config import Config, TaskConfig
-from maskedrl.training.loop import Results, train
+from maskedrl.training.loop import train
 from maskedrl.training.method import Actor, Method, Phase
 from maskedrl.training.p2dt_config import DTConfig, P2DTConfig
 from maskedrl.training.policy import Policy
+from maskedrl.training.results import Results
 from maskedrl.training.run import Run, load_policy
 from maskedrl.training.settings import METHODS, load_config
 from maskedrl.training.vqcd_config import VQCDConfig

@@ -20,6 +20,8 @@ Positive = Annotated[float, Field(gt=0, strict=True)]
 NonNegative = Annotated[float, Field(ge=0, strict=True)]
 Fraction = Annotated[float, Field(ge=0, le=1, strict=True)]
 
+BACKSLASHES = "Between double quotes a backslash starts an escape: write a path with / or in single quotes"
+
 
 class Section(BaseModel):
     """A table of settings: immutable, with no unknown keys."""
@@ -43,6 +45,13 @@ class TaskConfig(Section):
             raise ValueError(f"a name must be printable text with no space at either end, not {name!r}")
         return name
 
+    @field_validator("data")
+    @classmethod
+    def _unescaped(cls, data: str) -> str:
+        if any(character < " " for character in data):
+            raise ValueError(f"{data!r} holds a control character. {BACKSLASHES}")
+        return data
+
     @model_validator(mode="after")
     def _kwargs_need_env(self) -> "TaskConfig":
         if self.env_kwargs and self.env is None:
@@ -61,7 +70,11 @@ class Config(Section):
     seed: Natural = 0
     device: str = "cpu"
     steps: Count
+    capacity: Count | None = Field(None, lt=2**15)
     episodes: Natural = 10
+    eval_every: Natural = 0
+    checkpoint_seconds: NonNegative = 60.0
+    tensorboard: bool = Field(False, strict=True)
     tasks: tuple[TaskConfig, ...]
 
     @model_validator(mode="before")

@@ -1,15 +1,19 @@
 """Scores from roll-outs."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TypedDict
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from maskedrl import envs
+from maskedrl.envs.rollouts import Watch
 from maskedrl.training.config import Config
 from maskedrl.training.method import Method
 from maskedrl.training.policy import Policy
 from maskedrl.training.seeds import derive_seed
+from maskedrl.training.video import Camera
 
 
 class Score(TypedDict):
@@ -20,22 +24,39 @@ class Score(TypedDict):
     lengths: list[int]
 
 
-def evaluate(method: Method, config: Config, progress: bool = False) -> dict[str, Score]:
-    """Play every learned task that has an environment. The seeds depend on the task, not on the stage."""
+def evaluate(
+    method: Method,
+    config: Config,
+    progress: bool = False,
+    tasks: Sequence[int] | None = None,
+    camera: Camera | None = None,
+) -> dict[str, Score]:
+    """Play those of `tasks` (default: the learned ones) that have an environment."""
+    tasks = range(len(config.tasks))[: int(method.learned)] if tasks is None else tasks
+    playable = [task for task in tasks if config.episodes and config.tasks[task].env]
     scores = {}
-    learned = config.tasks[: int(method.learned)] if config.episodes else ()
-    for index, task in enumerate(tqdm(learned, "evaluate", leave=False, disable=None if progress else True)):
-        if task.env is None:
-            continue
-        seed = derive_seed(config.seed, task.name, "evaluation")
-        played = envs.rollout(
-            Policy(method, index), task.env, episodes=config.episodes, seed=seed, env_kwargs=task.env_kwargs
-        )
-        scores[task.name] = Score(
-            mean_return=played.mean_return,
-            std_return=float(np.std(played.returns)),
-            normalized_score=envs.normalized_score(task.env, played.mean_return),
-            returns=played.returns.tolist(),
-            lengths=played.lengths.tolist(),
-        )
+    for task in tqdm(playable, "evaluate", leave=False, disable=None if progress else True):
+        with camera(task) if camera else nullcontext() as watch:
+            scores[config.tasks[task].name] = play(method, config, task, watch)
     return scores
+
+
+def play(method: Method, config: Config, task: int, watch: Watch | None = None) -> Score:
+    """The seeds depend on the task, not on the stage."""
+    settings = config.tasks[task]
+    assert settings.env is not None
+    played = envs.rollout(
+        Policy(method, task),
+        settings.env,
+        episodes=config.episodes,
+        seed=derive_seed(config.seed, settings.name, "evaluation"),
+        env_kwargs=settings.env_kwargs,
+        watch=watch,
+    )
+    return Score(
+        mean_return=played.mean_return,
+        std_return=float(np.std(played.returns)),
+        normalized_score=envs.normalized_score(settings.env, played.mean_return),
+        returns=played.returns.tolist(),
+        lengths=played.lengths.tolist(),
+    )

@@ -1,5 +1,6 @@
 """Replay of a whole update, or a whole sampling loop, as one CUDA graph."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -49,5 +50,7 @@ class Graphed:
         self.inputs = [given.clone() for given in inputs]
         self.graph = torch.cuda.CUDAGraph()
         self.graph.register_generator_state(self.generator)
-        with torch.cuda.graph(self.graph, stream=self.stream):
+        gc.collect()  # a dead graph that was collected during the capture would end it
+        # By default another thread's CUDA call would end it too.
+        with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
             self.output = self.function(*self.inputs)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
-from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from maskedrl.data import Episodes
+from maskedrl.nn.archive import read_archive, write_archive
+from maskedrl.nn.host import TaskModule
 from maskedrl.training.config import Config
 from maskedrl.training.tasks import TaskInfo
 
@@ -25,7 +26,8 @@ class Phase:
     weights that the phase leaves are the moving average.
 
     The rate is ramped up over the first `warmup` updates. `own_lr` gives some parameters another peak rate
-    on the same schedule, and `penalty` is MaskedAdam's: {parameter: (importance, anchor)}.
+    on the same schedule, and `penalty` is MaskedAdam's: {parameter: (importance, anchor)}. `playable` says
+    that the task can already act, so that the phase may be evaluated as it goes.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Phase:
     weight_decay: float = 0.0
     own_lr: Mapping[Tensor, float] = field(default_factory=dict)
     penalty: Mapping[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    playable: bool = True
 
     def schedule(self, step: int) -> float:
         """The share of its peak rate that update number `step` takes."""
@@ -68,6 +71,7 @@ class Method(nn.Module, ABC):
 
     config_class: ClassVar[type[Config]]
     learned: Tensor
+    task_count: Tensor
 
     def __init__(self, config: Config, tasks: Sequence[TaskInfo]) -> None:
         """Build the networks on the CPU, raising `UserError` if the settings do not suit the tasks."""
@@ -75,6 +79,7 @@ class Method(nn.Module, ABC):
         self.tasks = list(tasks)
         # The number of finished tasks. It is saved with the weights so that the two cannot disagree.
         self.register_buffer("learned", torch.tensor(0))
+        self.register_buffer("task_count", torch.tensor(len(tasks)))
 
     @property
     def device(self) -> torch.device:
@@ -82,18 +87,41 @@ class Method(nn.Module, ABC):
 
     def save(self, path: Path) -> None:
         """A method with masked layers uses `maskedrl.save` and `load` instead, which check the masks."""
-        save_model(self, str(path))
+        write_archive(path, self.state_dict(), {})
 
     def load(self, path: Path) -> None:
-        load_model(self, path)
+        self.load_state_dict(read_archive(path)[0])
 
     @classmethod
     def check(cls, episodes: Episodes) -> None:
         """Raise `UserError` if this data cannot be learned from. Called for all tasks before training."""
 
+    @classmethod
+    def dependence(cls, config: Config) -> str | None:
+        """Why a task needs the earlier ones; None if it reads and changes only tensors of its own."""
+        return "a task may build on the ones before it"
+
+    def add_task(self, task: TaskInfo) -> None:
+        """Make room for one more task. A method extends this to add the task's modules and weights."""
+        self.tasks.append(task)
+
+    def keep_tasks(self, count: int) -> None:
+        """Drop the untrained tasks after the first `count`, leaving their masks' positions to `add_task`."""
+        del self.tasks[count:]
+        for module in self.modules():
+            if isinstance(module, TaskModule):
+                held = module._task_keys()
+                module._task_count = count
+                for key in set(held) - set(module._task_keys()):
+                    delattr(module, key)
+
     @abstractmethod
     def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:
-        """Learn one task. The loop runs each phase to its end before it asks for the next."""
+        """Learn one task. The loop runs each phase to its end before it asks for the next.
+
+        To resume, this runs again from the task's start, with each finished phase's result loaded in its
+        place. So it must be deterministic, and whatever a phase changes must be in the `state_dict`.
+        """
 
     @abstractmethod
     def actor(self, task: int) -> Actor:

@@ -1,80 +1,170 @@
-"""The run folder: config.json, run.json, weights.safetensors and results.json."""
+"""A run on disk, and the models and policies that it holds."""
 
-import json
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from maskedrl import __version__
 from maskedrl.errors import UserError
+from maskedrl.nn import release
+from maskedrl.nn.capacity import Released
 from maskedrl.training.config import Config
 from maskedrl.training.evaluation import Score, evaluate
+from maskedrl.training.folder import (
+    CONFIG,
+    FORMAT,
+    MANIFEST,
+    RESULTS,
+    WEIGHTS,
+    Folder,
+    check_format,
+    reading_json,
+    replace,
+    sole_writer,
+    write_json,
+)
 from maskedrl.training.method import Method
 from maskedrl.training.policy import Policy
+from maskedrl.training.results import Results
+from maskedrl.training.seeds import derive_seed, seeded
 from maskedrl.training.settings import METHODS, find_device, load_config, nearest
 from maskedrl.training.tasks import TaskInfo
+from maskedrl.training.video import record
 
-FORMAT = 1
-MANIFEST, CONFIG, WEIGHTS, RESULTS = "run.json", "config.json", "weights.safetensors", "results.json"
-
-Folder = str | os.PathLike[str]
 Device = str | torch.device
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run on disk. Each call loads a model of its own, so policies never disturb one another."""
+    """Each call loads a model of its own, so policies never disturb one another."""
 
     folder: Path
     config: Config
     tasks: Sequence[TaskInfo]
-
-    @classmethod
-    def create(cls, folder: Folder, config: Config, tasks: Sequence[TaskInfo]) -> Self:
-        run = cls(unused_folder(folder, config), config, tasks)
-        with _writing(run.folder):
-            run.folder.mkdir(parents=True, exist_ok=True)
-            # Of two processes that both found the folder empty, only one can create this file.
-            (run.folder / CONFIG).touch(exist_ok=False)
-        run._write_json(CONFIG, config.model_dump(mode="json"))
-        infos = [task.model_dump(mode="json") for task in tasks]
-        run._write_json(MANIFEST, {"format": FORMAT, "maskedrl": __version__, "tasks": infos})
-        return run
+    planned: int  # the tasks that the model was built for; `add_task` brought the rest
 
     @classmethod
     def open(cls, folder: Folder) -> Self:
+        """The run with the settings of its config.json, in which those for acting may have been edited."""
+        run = cls.as_trained(folder)
+        if not (run.folder / CONFIG).exists():
+            return run
+        config = load_config(run.folder / CONFIG)
+        if any(given.name != task.name for given, task in zip(config.tasks, run.tasks, strict=False)):
+            raise UserError(f"{run.folder}: {CONFIG} and {MANIFEST} list different tasks. Undo the edit.")
+        return cls(run.folder, config, run.tasks, run.planned)
+
+    @classmethod
+    def as_trained(cls, folder: Folder) -> Self:
         folder = Path(folder).expanduser()
         if not (folder / MANIFEST).is_file():
             raise UserError(f"{folder} is not a run: it has no {MANIFEST}. Give a folder that `train` wrote.")
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            version = manifest["format"]
-            tasks = [TaskInfo(**task) for task in manifest["tasks"]] if version == FORMAT else []
-        except (OSError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{folder / MANIFEST} is damaged or unreadable: {error}") from error
-        if version != FORMAT:
-            raise UserError(f"{folder} has format {version}; this version reads {FORMAT}. Upgrade maskedrl.")
-        config = load_config(folder / CONFIG)
-        if [task.name for task in config.tasks] != [task.name for task in tasks]:
-            raise UserError(f"{folder}: {CONFIG} and {MANIFEST} list different tasks. Undo the edit.")
-        return cls(folder, config, tasks)
+        with reading_json(folder / MANIFEST) as manifest:
+            check_format(manifest["format"], folder)
+            tasks = [TaskInfo(**task) for task in manifest["tasks"]]
+            config = load_config(dict(manifest["settings"]))
+            if len(config.tasks) != len(tasks) or manifest["planned"] not in range(1, len(tasks) + 1):
+                raise ValueError("its numbers of tasks disagree")
+            return cls(folder, config, tasks, manifest["planned"])
+
+    def results(self) -> Results:
+        if not (self.folder / RESULTS).exists():
+            return no_results()
+        with reading_json(self.folder / RESULTS) as results:
+            names = [stage["task"] for stage in results["stages"]]
+            if names != [task.name for task in self.tasks[: len(names)]]:
+                raise ValueError(f"its tasks are not those of {MANIFEST}")
+            return results
 
     def model(self, device: Device = "cpu") -> Method:
-        """The model as of the last finished stage. `maskedrl.assemble` and `export` take it."""
-        device = find_device(device)
-        if not (self.folder / WEIGHTS).is_file():
+        """The model as of the last learned task. `maskedrl.assemble` and `export` take it."""
+        device, path = find_device(device), self.folder / WEIGHTS
+        if not path.is_file():
             raise UserError(f"{self.folder} has no {WEIGHTS}: its first task has not finished.")
-        method = METHODS[self.config.method](self.config, self.tasks)
-        method.load(self.folder / WEIGHTS)
+        try:
+            with safe_open(path, "pt") as file:
+                count = int(file.get_tensor("task_count"))
+        except (OSError, SafetensorError, RuntimeError, ValueError) as error:
+            raise UserError(f"{path} is damaged or unreadable: {error}") from error
+        method = self.build(count)
+        method.load(path)
         return method.to(device).eval()
 
+    def build(self, count: int) -> Method:
+        """An untrained model of the first `count` tasks."""
+        first = self.tasks[: self.planned]
+        spare = [first[-1]] * ((self.config.capacity or 0) - len(first))
+        method = METHODS[self.config.method](self.config, [*first, *spare])
+        if spare:
+            method.keep_tasks(len(first))
+        self.grow(method, count)
+        return method
+
+    def grow(self, method: Method, count: int) -> None:
+        for task in self.tasks[len(method.tasks) : count]:
+            with seeded(derive_seed(self.config.seed, task.name, "added")):
+                method.add_task(task)
+        method.task_count.fill_(len(method.tasks))
+
     def policy(self, task: str | int | None = None, device: Device = "cpu") -> Policy:
+        index, method = self._find(task, device)
+        return Policy(method, index)
+
+    def evaluate(
+        self,
+        *,
+        episodes: int | None = None,
+        seed: int | None = None,
+        device: Device = "cpu",
+        progress: bool = False,
+        video: Folder | None = None,
+    ) -> dict[str, Score]:
+        """Play each learned task that has an environment; by default as training did.
+
+        With `video`, that folder gains a film of each task's first episode. Nothing else is written.
+        """
+        changes = {key: value for key, value in (("episodes", episodes), ("seed", seed)) if value is not None}
+        config = load_config(self.config, **changes)
+        if not config.episodes:
+            raise UserError("episodes is 0, so there is nothing to play. Ask for at least one.")
+        method = self.model(device)
+        if not method.learned:
+            raise UserError(f"{self.folder} has no task to play: its first task has not finished.")
+        camera = None if video is None else record(Path(video).expanduser(), config, int(method.learned))
+        if not (scores := evaluate(method, config, progress, camera=camera)):
+            raise UserError(f"No learned task has an env to play in. Name one in {self.folder / CONFIG}.")
+        return scores
+
+    def release(
+        self, task: str | int, fraction: float | None = None, threshold: float | None = None
+    ) -> Released:
+        """Free a task's smallest weights, for good, for tasks added later. See `maskedrl.release`."""
+        with sole_writer(self.folder):
+            run = self.as_trained(self.folder)
+            if len(run.results()["stages"]) < len(run.tasks):
+                raise UserError(f"{self.folder} has unfinished tasks. Finish its training first.")
+            index, method = run._find(task, "cpu")
+            released = release(method, index, fraction, threshold)
+            replace(self.folder / WEIGHTS, method.save)
+        return released
+
+    def save_settings(self) -> None:
+        """Write run.json, which makes the folder a run, and bring config.json up to date."""
+        settings: dict[str, Any] = self.config.model_dump(mode="json")
+        editable = settings
+        if (self.folder / CONFIG).exists():
+            with reading_json(self.folder / CONFIG) as edited:
+                editable = _with_edits(settings, edited)
+        tasks = [task.model_dump(mode="json") for task in self.tasks]
+        manifest = {"format": FORMAT, "maskedrl": __version__, "planned": self.planned, "tasks": tasks}
+        write_json(self.folder / MANIFEST, manifest | {"settings": settings})
+        write_json(self.folder / CONFIG, editable)
+
+    def _find(self, task: str | int | None, device: Device) -> tuple[int, Method]:
         names = [info.name for info in self.tasks]
         if task is None and len(names) > 1:
             raise UserError(f"{self.folder} has the tasks {', '.join(names)}. Name one with task=.")
@@ -85,35 +175,7 @@ class Run:
         index, method = int(task or 0), self.model(device)
         if index >= method.learned:
             raise UserError(f"{self.folder} has not learned {names[index]!r}: training has not finished it.")
-        return Policy(method, index)
-
-    def evaluate(
-        self,
-        *,
-        episodes: int | None = None,
-        seed: int | None = None,
-        device: Device = "cpu",
-        progress: bool = False,
-    ) -> dict[str, Score]:
-        """Play each learned task that has an environment; by default as training did. Writes nothing."""
-        changes = {key: value for key, value in (("episodes", episodes), ("seed", seed)) if value is not None}
-        config = load_config(self.config, **changes)
-        if not config.episodes:
-            raise UserError("episodes is 0, so there is nothing to play. Ask for at least one.")
-        if not (scores := evaluate(self.model(device), config, progress)):
-            raise UserError(f"No learned task has an env to play in. Name one in {self.folder / CONFIG}.")
-        return scores
-
-    def save_weights(self, method: Method) -> None:
-        with _replacing(self.folder / WEIGHTS) as draft:
-            method.save(draft)
-
-    def save_results(self, results: Any) -> None:
-        self._write_json(RESULTS, results)
-
-    def _write_json(self, name: str, value: Any) -> None:
-        with _replacing(self.folder / name) as draft:
-            draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        return index, method
 
 
 def load_policy(run: Folder, task: str | int | None = None, *, device: Device = "cpu") -> Policy:
@@ -121,39 +183,13 @@ def load_policy(run: Folder, task: str | int | None = None, *, device: Device = 
     return Run.open(run).policy(task, device)
 
 
-def unused_folder(folder: Folder, config: Config) -> Path:
-    """`folder`, if a new run can go there: it is new, or holds nothing but that run's data."""
-    folder = Path(folder).expanduser()
-
-    def is_data(entry: Path) -> bool:
-        return any(Path(task.data).is_relative_to(entry.resolve()) for task in config.tasks)
-
-    with _writing(folder):
-        if folder.exists() and not (folder.is_dir() and all(map(is_data, folder.iterdir()))):
-            raise UserError(f"{folder} already exists and is never overwritten. Choose a new folder.")
-    return folder
+def no_results() -> Results:
+    return Results(format=FORMAT, data_returns={}, stages=[])
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {path}: {error}") from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A path to write, which replaces `path` in one step once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.tmp")
-    with _writing(path):
-        try:
-            draft.touch()
-            usual = draft.stat().st_mode
-            yield draft
-            draft.chmod(usual)  # safetensors makes its files private, whatever the umask
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+def _with_edits(settings: dict[str, Any], edited: dict[str, Any]) -> dict[str, Any]:
+    """`edited`, with the tasks, table entries and data paths that `settings` brings."""
+    tables = {key: value | edited.get(key, {}) for key, value in settings.items() if isinstance(value, dict)}
+    known = {task["name"]: task for task in edited["tasks"]}
+    tasks = [known.get(task["name"], task) | {"data": task["data"]} for task in settings["tasks"]]
+    return settings | edited | tables | {"tasks": tasks}

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 
 from maskedrl.data.sources import MINARI_PREFIX
 from maskedrl.errors import UserError
-from maskedrl.training.config import Config, TaskConfig
+from maskedrl.training.config import BACKSLASHES, Config, TaskConfig
 from maskedrl.training.method import Method
 from maskedrl.training.p2dt import DT, P2DT
 from maskedrl.training.vqcd import VQCD
@@ -70,14 +71,16 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))  # Windows tools write byte-order marks, and UTF-16
         return dict(json.loads(text)) if path.suffix == ".json" else tomllib.loads(text)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it with that encoding.") from error
     except (TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a valid config file: {error}") from error
+        hint = f". {BACKSLASHES}." if re.search("Unescaped|hex value|escape", str(error)) else ""
+        raise UserError(f"{path} is not a valid config file: {error}{hint}") from error
 
 
 def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
@@ -93,6 +96,10 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
             return f"{key}: this key is required."
         case "value_error":
             return f"{key}: {problem['ctx']['error']}.".lstrip(": ")
+        case "literal_error" if choices := re.findall("'(.*?)'", problem["ctx"]["expected"]):
+            close = difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1)
+            hint = nearest(close[0], choices) if close else ""
+            return f"{key}: must be {problem['ctx']['expected']}, not {problem['input']!r}.{hint}"
         case "tuple_type":
             return f"{key}: must be a list, not {problem['input']!r}."
     return f"{key}: {problem['msg']}, not {problem['input']!r}."
@@ -101,4 +108,9 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
 def _anchored(task: TaskConfig, folder: Path) -> TaskConfig:
     if task.data.startswith(MINARI_PREFIX):
         return task
-    return task.model_copy(update={"data": str((folder / Path(task.data).expanduser()).resolve())})
+    # A path written on Windows names the same file here, unless one really has a backslash in its name.
+    literal, windows = (
+        folder / Path(text).expanduser() for text in (task.data, task.data.replace("\\", "/"))
+    )
+    path = windows if windows != literal and windows.exists() and not literal.exists() else literal
+    return task.model_copy(update={"data": str(path.resolve())})

@@ -1,10 +1,12 @@
 """Reading each task's data and checking it against its environment."""
 
 import numpy as np
+import torch
 
 from maskedrl import data, envs
 from maskedrl.errors import UserError
 from maskedrl.training.config import Section, TaskConfig
+from maskedrl.training.packing import fingerprint
 
 
 class TaskInfo(Section):
@@ -17,6 +19,7 @@ class TaskInfo(Section):
     action_low: tuple[float, ...]
     action_high: tuple[float, ...]
     data_return: float | None  # the data's mean return; None without rewards
+    data_digest: str  # of the episodes' values, whatever file holds them
 
 
 def open_task(task: TaskConfig) -> tuple[TaskInfo, data.Episodes]:
@@ -37,5 +40,12 @@ def open_task(task: TaskConfig) -> tuple[TaskInfo, data.Episodes]:
         action_low=low.tolist(),
         action_high=high.tolist(),
         data_return=episodes.mean_return,
+        data_digest=_digest(episodes),
     )
     return info, episodes
+
+
+def _digest(episodes: data.Episodes) -> str:
+    names = ("observations", "actions", "rewards", "lengths", "terminated", "final_observations")
+    arrays = {name: getattr(episodes, name) for name in names}
+    return fingerprint({name: torch.as_tensor(a) for name, a in arrays.items() if a is not None}).hex()

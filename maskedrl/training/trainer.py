@@ -1,18 +1,27 @@
 """The optimisation of one phase."""
 
-import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+from weakref import proxy
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from maskedrl.errors import UserError
 from maskedrl.optim import MaskedAdam
 from maskedrl.training.graphs import Graphed
 from maskedrl.training.method import Phase
+from maskedrl.training.packing import Tensors, nested, snapshot, under
 
 # Reading the loss waits for the device, so it is read once in this many updates.
 REPORT_EVERY = 200
+
+
+class Report(NamedTuple):
+    loss: float
+    updates_per_second: float
 
 
 class Trainer:
@@ -35,6 +44,10 @@ class Trainer:
             ema_every=phase.ema_every,
             penalty=phase.penalty,
         )
+        self.step, self.total = 0, torch.zeros((), device=device)
+        # A reference cycle would keep a finished phase's data and graph until the next collection.
+        self._replay = Graphed(partial(Trainer.update, proxy(self)), self.generator)
+        self._start, self._reported = time.perf_counter(), 0.0
 
     def update(self) -> Tensor:
         """One update, with no host sync. Returns the loss."""
@@ -47,23 +60,56 @@ class Trainer:
             self.phase.after_update()
         return loss.detach()
 
-    def run(self, label: str, progress: bool) -> float:
-        """All the phase's updates. Returns the mean loss of the last few."""
-        phase, update = self.phase, Graphed(self.update, self.generator)
-        with tqdm(desc=label, total=phase.steps, leave=False, disable=None if progress else True) as bar:
-            for start in range(0, phase.steps, REPORT_EVERY):
-                steps = range(start, min(start + REPORT_EVERY, phase.steps))
-                total = torch.zeros((), device=self.generator.device)
-                for step in steps:
-                    for peak, rate in self.rates.items():
-                        rate.fill_(peak * phase.schedule(step))
-                    total += update()
-                loss = total.item() / len(steps)
-                if not math.isfinite(loss):
-                    raise UserError(
-                        f"{label}: the loss is {loss} by update {steps.stop}; lower the learning rate"
-                    )
-                bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-                bar.update(len(steps))
+    def advance(self) -> Report | None:
+        """The next update. Every `REPORT_EVERY`, and at the end, it reports the mean since last time."""
+        for peak, rate in self.rates.items():
+            rate.fill_(peak * self.phase.schedule(self.step))
+        self.total += self._replay()
+        self.step += 1
+        if self.step % REPORT_EVERY and self.step < self.phase.steps:
+            return None
+        count = (self.step - 1) % REPORT_EVERY + 1
+        loss, since = self.total.item() / count, self._reported
+        self.total.zero_()
+        self._reported = self.seconds
+        return Report(loss, count / (self._reported - since))
+
+    def run(self) -> float:
+        """The rest of the phase, with nothing saved or shown. Returns the last reported loss."""
+        while (report := self.advance()) is None or self.step < self.phase.steps:
+            pass
         self.optimizer.finish()
-        return loss
+        return report.loss
+
+    @property
+    def seconds(self) -> float:
+        """The time spent on updates."""
+        return time.perf_counter() - self._start
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.total.item()  # the device's queued updates still count
+        seconds = self.seconds
+        yield
+        self._start = time.perf_counter() - seconds
+
+    def is_finite(self) -> bool:
+        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+        return all(tensor.isfinite().all() for tensor in (self.total, *self.phase.parameters, *moments))
+
+    def state_dict(self) -> Tensors:
+        """A copy of all that the next update depends on, apart from the model."""
+        state = {"step": torch.tensor(self.step), "total": self.total, "random": self.generator.get_state()}
+        state["seconds"] = torch.tensor([self.seconds, self._reported], dtype=torch.float64)
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            state |= nested(f"adam{index}", moments)
+        return {key: snapshot(tensor) for key, tensor in state.items()}
+
+    def load_state_dict(self, state: Tensors) -> None:
+        self.step = int(state["step"])
+        self.total.copy_(state["total"])
+        self.generator.set_state(state["random"])
+        seconds, self._reported = state["seconds"].tolist()
+        self._start = time.perf_counter() - seconds
+        moments = {index: under(f"adam{index}", state) for index in range(len(self.phase.parameters))}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

@@ -11,7 +11,8 @@ from maskedrl.data import Episodes, Normalizer, Windows
 from maskedrl.errors import UserError
 from maskedrl.models import Diffusion, InverseDynamics, QuantizedAutoencoder, Sampler, TemporalUNet
 from maskedrl.models.diffusion import masked_mean
-from maskedrl.nn import load, save, set_task, task_parameters
+from maskedrl.nn import add_task, load, save, set_task, task_parameters
+from maskedrl.training.config import Config
 from maskedrl.training.method import Actor, Method, Phase
 from maskedrl.training.seeds import derive_seed, seeded
 from maskedrl.training.tasks import TaskInfo
@@ -92,18 +93,12 @@ class VQCD(Method):
         super().__init__(config, tasks)
         self.config = config
         own = [TaskModules(task, config) for task in tasks]
-        widths = {modules.states.features for modules in own}
-        if len(widths) > 1:
-            raise UserError(
-                f'alignment = "none" needs observations of one size, and the tasks have {sorted(widths)}. '
-                'Use alignment = "vq".'
-            )
         self.own = nn.ModuleList(own)
         self.diffusion = Diffusion(config.diffusion_steps, config.target)
         seed = derive_seed(config.seed, "denoiser")
         with seeded(seed):
             self.denoiser = TemporalUNet(
-                widths.pop(), config.base, config.mults, config.horizon, len(tasks), seed=seed
+                self._width(), config.base, config.mults, config.horizon, len(tasks), seed=seed
             )
 
     def save(self, path: Path) -> None:
@@ -116,6 +111,20 @@ class VQCD(Method):
     def check(cls, episodes: Episodes) -> None:
         if episodes.lengths.max() < 2:
             raise UserError(f"{episodes.source}: every episode has one step, and VQ-CD learns transitions.")
+
+    @classmethod
+    def dependence(cls, config: Config) -> None:
+        return None
+
+    def add_task(self, task: TaskInfo) -> None:
+        super().add_task(task)
+        self.own.append(TaskModules(task, self.config))
+        self._width()
+        add_task(self.denoiser, seed=derive_seed(self.config.seed, "denoiser"))
+
+    def keep_tasks(self, count: int) -> None:
+        super().keep_tasks(count)
+        del self.own[count:]
 
     def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:
         own = self._select(task)
@@ -143,6 +152,15 @@ class VQCD(Method):
             temperature=config.temperature,
         )
         return Planner(own, sampler)
+
+    def _width(self) -> int:
+        widths = {own.states.features for own in self.own if isinstance(own, TaskModules)}
+        if len(widths) > 1:
+            raise UserError(
+                f'alignment = "none" needs observations of one size, and the tasks have {sorted(widths)}. '
+                'Use alignment = "vq".'
+            )
+        return widths.pop()
 
     def _select(self, task: int) -> TaskModules:
         set_task(self.denoiser, task)
@@ -194,7 +212,13 @@ class VQCD(Method):
     ) -> Phase:
         rates = self.config.mlp_lr, self.config.mlp_lr_decay
         return Phase(
-            name, math.ceil(updates), [*module.parameters()], loss, *rates, after_update=after_update
+            name,
+            math.ceil(updates),
+            [*module.parameters()],
+            loss,
+            *rates,
+            after_update=after_update,
+            playable=False,
         )
 
     def _diffuse(self, task: int, states: Tensor, episodes: Episodes, steps: int) -> Phase:

@@ -48,7 +48,11 @@ def test_collect_train_eval(run, tmp_path):
     table = run("eval", "run")
     assert table.splitlines()[1].split()[:2] == ["hopper", f"{score['mean_return']:.1f}"]
     assert table in trained
-    assert "never overwritten" in run("train", "a.toml", "--out", "run", status=2)
+    assert json.loads(run("eval", "run", "--json")) == {"hopper": score}
+    assert "seed was 3 and is 0" in run("train", "a.toml", "--out", "run", status=2)
+    assert "nothing to do" in run("train", "a.toml", "--out", "run", "--episodes", "2", "--seed", "3")
+    assert "hopper gave up" in run("release", "run", "--task", "hopper", "--fraction", "0.5")
+    assert "Did you mean 'hopper'" in run("release", "run", "--task", "hoper", "--fraction", "1", status=2)
 
 
 def test_the_demo_twice(run, tmp_path, monkeypatch):

@@ -24,7 +24,8 @@ def edit(path, **changes):
 
 
 def test_the_folder(trained):
-    assert sorted(contents(trained)) == ["config.json", "results.json", "run.json", "weights.safetensors"]
+    files = ["config.json", "metrics.jsonl", "results.json", "run.json", "weights.safetensors"]
+    assert sorted(name for name in contents(trained) if not name.startswith(".")) == files
     assert len({path.stat().st_mode for path in trained.iterdir()}) == 1
     config = json.loads((trained / "config.json").read_text())
     assert (config["method"], config["steps"], config["discount"]) == ("vqcd", 10, 0.99)
@@ -32,7 +33,7 @@ def test_the_folder(trained):
 
 def test_nothing_is_overwritten(tiny, copy, tmp_path):
     before = contents(copy)
-    for out in (copy, tmp_path, copy / "run.json"):
+    for out in (tmp_path, copy / "run.json"):
         with pytest.raises(UserError, match="never overwritten"):
             maskedrl.train(tiny(), out)
     with pytest.raises(UserError, match="Cannot write"):
@@ -48,7 +49,7 @@ def test_a_failed_save_leaves_the_last_one_whole(copy, monkeypatch):
     run, before = Run.open(copy), contents(copy)
     monkeypatch.setattr(METHODS["vqcd"], "save", fill_the_disk)
     with pytest.raises(UserError, match="No space left"):
-        run.save_weights(run.model())
+        run.release("swing", 0.5)
     assert contents(copy) == before
 
 

@@ -35,15 +35,29 @@ def test_ddpm_takes_every_step_unless_told_otherwise():
     assert load_config({"sampler": "ddpm", "sampling_steps": 7, "tasks": [TASK]}).sampling_steps == 7
 
 
-def test_a_file_from_windows_with_paths_relative_to_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_with_paths_relative_to_it(tmp_path, monkeypatch, encoding):
     text = 'steps = 5\n[[tasks]]\nname = "é"\ndata = "../d/a.npz"\n'
     text += '[[tasks]]\nname = "b"\ndata = "minari:x/y-v0"\n'
     (tmp_path / "configs").mkdir()
-    (tmp_path / "configs" / "a.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "configs" / "a.toml").write_text(text, encoding=encoding, newline="\r\n")
     monkeypatch.chdir(tmp_path)
     first, second = load_config("configs/a.toml").tasks
     assert (first.name, Path(first.data)) == ("é", tmp_path.resolve() / "d" / "a.npz")
     assert second.data == "minari:x/y-v0"
+
+
+def test_windows_paths(tmp_path):
+    def load(value):
+        (tmp_path / "a.toml").write_text(f'[[tasks]]\nname = "a"\ndata = {value}\n')
+        return Path(load_config(tmp_path / "a.toml").tasks[0].data)
+
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "train.npz").touch()
+    assert load(r"'data\train.npz'") == tmp_path.resolve() / "data" / "train.npz"
+    for value in (r'"data\train.npz"', r'"data\hopper.npz"', r'"C:\Users\me"'):
+        with pytest.raises(UserError, match="single quotes"):
+            load(value)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +75,8 @@ def test_a_file_from_windows_with_paths_relative_to_it(tmp_path, monkeypatch):
         ({"tasks": TASK}, "tasks: must be a list"),
         ({"method": "vq-cd"}, "Did you mean 'vqcd'?"),
         ({"preset": "big"}, "'small' or 'paper'"),
+        ({"sampler": "DDIM"}, "sampler: must be 'ddim' or 'ddpm', not 'DDIM'. Did you mean 'ddim'?"),
+        ({"capacity": 0}, "capacity: "),
         ({"steps": 0}, "steps: "),
         ({"steps": True}, "steps: "),
         ({"steps": "10"}, "steps: "),
@@ -75,7 +91,7 @@ def test_mistakes_name_the_key(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(None, "Cannot read"), (b"steps = ", "not a valid"), (b"\xff\xfes\0", "UTF-8")]
+    ("content", "message"), [(None, "Cannot read"), (b"steps = ", "not a valid"), (b"s\xe9 = 1", "UTF-8")]
 )
 def test_unreadable_files(tmp_path, content, message):
     if content:

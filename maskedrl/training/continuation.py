@@ -1,0 +1,34 @@
+"""Whether settings and data are those of the run that they are to continue."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from maskedrl.training.config import Config
+
+# These leave the weights as they would have been. Data is compared by content, not by path.
+FREE = {"device", "checkpoint_seconds", "eval_every", "tensorboard", "preset", "data", "tasks"}
+
+
+def differences(before: Config, now: Config) -> list[str]:
+    """What `now` changes, apart from appending tasks."""
+    if before.method != now.method:
+        return [f"method was {before.method!r} and is {now.method!r}"]
+    old, new = before.model_dump(mode="json"), now.model_dump(mode="json")
+    names, given = ([task.name for task in config.tasks] for config in (before, now))
+    if given[: len(names)] != names:
+        return [f"the tasks were {names} and are {given} (new ones go at the end)"]
+    for key, value in new.items():
+        if isinstance(value, dict):  # a table by task name may gain entries for the new tasks
+            new[key] = {name: entry for name, entry in value.items() if name not in given[len(names) :]}
+    found = list(_changed(old, new, ""))
+    for index, pair in enumerate(zip(old["tasks"], new["tasks"], strict=False)):
+        found += _changed(*pair, f"tasks[{index}].")
+    return found
+
+
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for key in old:
+        if key not in FREE and old[key] != new[key]:
+            was, now = ("not set" if value is None else json.dumps(value) for value in (old[key], new[key]))
+            yield f"{prefix}{key} was {was} and is {now}"
