@@ -5,12 +5,13 @@ Shapes are checked here, since the kernels trust them. An empty output is not wa
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskedrl.errors import UserError
-from maskedrl.kernels import group_norm_mish
+from maskedrl.kernels import dropout_add_norm, group_norm_mish
 from maskedrl.kernels.columns import Reach, precision
 from maskedrl.kernels.conv1d_product import product
 from maskedrl.kernels.conv1d_weight_grad import weight_grad
@@ -97,6 +98,25 @@ def group_norm_mish_backward(
     *outputs: Tensor,
 ) -> None:
     group_norm_mish.backward(x, weight.contiguous(), bias.contiguous(), dy, groups, eps, *outputs)
+
+
+def dropout_add_norm_forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    seed: Tensor | None,
+    *rest: Any,
+) -> None:
+    weight, bias = _checked("weight", weight, (x.shape[1],), x), _checked("bias", bias, (x.shape[1],), x)
+    if residual is not None and residual.device != x.device:
+        raise UserError(f"expected residual on {x.device}, got it on {residual.device}")
+    seed = None if seed is None else _checked("seed", seed, (2,), x)
+    dropout_add_norm.forward(x, residual, weight, bias, eps, seed, *rest)
+
+
+dropout_add_norm_backward = dropout_add_norm.backward
 
 
 def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -8,6 +8,7 @@
 #include "bindings/nearest_code.h"
 #include "bindings/packed.h"
 #include "bindings/tensor.h"
+#include "bindings/tokens.h"
 #include "cpu/isa.h"
 
 PYBIND11_MODULE(_cpu, module) {
@@ -17,6 +18,9 @@ PYBIND11_MODULE(_cpu, module) {
 
   bindings::bind_packed(module);
   bindings::bind_group_norm_mish(module);
+  bindings::bind_linear(module);
+  bindings::bind_dropout_add_norm(module);
+  bindings::bind_attention(module);
   bindings::bind_adam(module);
   bindings::bind_nearest_code(module);
   module.def("instruction_sets", &cpu::instruction_sets);

@@ -1,25 +1,55 @@
 """The Decision Transformer (Chen et al., 2021) with P2DT's general and expert blocks and task prompts."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, repeat
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
-from maskedrl.nn import MaskedLinear, count_tasks, per_task, set_task, task_parameters
+from maskedrl.nn import MaskedLinear, add_task, count_tasks, per_task, task_parameters
+from maskedrl.nn.host import resize
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import check_task
+from maskedrl.ops.attention import EVERY_TOKEN, attention
+from maskedrl.ops.backend import REFERENCE
+from maskedrl.ops.dropout import NO_DROPOUT, Dropout
+from maskedrl.ops.dropout_add_norm import dropout_add_norm
+from maskedrl.ops.linear import linear
+from maskedrl.ops.tokens import backend_for
 
 TOKENS = 3  # a step's return-to-go, state and action, in that order
 STATES = slice(1, None, TOKENS)
 
 
-def _drop(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
-    return (
-        x * ((torch.rand(x.shape, generator=generator, device=x.device) >= rate) / (1 - rate)) if rate else x
-    )
+class Linear(nn.Linear):
+    """nn.Linear on (L, C, B)."""
+
+    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
+        return linear(input, self.weight, self.bias, relu)
+
+
+class PackedLinear(MaskedLinear):
+    """MaskedLinear on (L, C, B), which the packed kernels take as L sequences of length B."""
+
+    _stock_class = Linear
+
+    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
+        if backend_for("linear", input) == REFERENCE:
+            y = super().forward(input.mT).mT
+        elif self._spec is None or self.num_tasks == 1:
+            return linear(input, self._tensor("weight"), self.bias, relu)
+        else:
+            y = self._convolve(input, self._spec)
+        return y.relu_() if relu else y
+
+
+class Norm(nn.LayerNorm):
+    def join(
+        self, x: Tensor, residual: Tensor | None = None, dropout: Dropout = NO_DROPOUT
+    ) -> tuple[Tensor, Tensor]:
+        """residual + dropout(x), and the same normalised."""
+        return dropout_add_norm(x, residual, self.weight, self.bias, self.eps, dropout)
 
 
 class _Layers:
@@ -30,24 +60,18 @@ class _Layers:
 
     def linear(self, inputs: int, outputs: int) -> nn.Linear:
         if self.seeds is not None:
-            return MaskedLinear(inputs, outputs, num_tasks=self.num_tasks, seed=next(self.seeds))
-        layer = nn.Linear(inputs, outputs)
+            return PackedLinear(inputs, outputs, num_tasks=self.num_tasks, seed=next(self.seeds))
+        layer = Linear(inputs, outputs)
         return layer if self.shared else per_task(layer, self.num_tasks)
 
-    def norm(self, width: int) -> nn.LayerNorm:
-        layer = nn.LayerNorm(width)
+    def norm(self, width: int) -> Norm:
+        layer = Norm(width)
         return layer if self.shared else per_task(layer, self.num_tasks)
 
 
-def _linear_per_task(inputs: Sequence[int], outputs: Sequence[int]) -> nn.Linear:
-    """A layer whose weight has another shape for each task."""
-    layers = [nn.Linear(*sizes) for sizes in zip(inputs, outputs, strict=True)]
-    tensors = [(layer.weight, layer.bias) for layer in layers]
-    host = per_task(layers[0], len(layers))
-    for task in reversed(range(len(layers))):
-        set_task(host, task)
-        host.weight, host.bias = tensors[task]
-    return host
+def _check_sizes(obs_dims: Sequence[int], act_dims: Sequence[int]) -> None:
+    if not len(obs_dims) == len(act_dims) > 0 or min(*obs_dims, *act_dims) < 1:
+        raise UserError(f"each task needs a positive state and action size; got {obs_dims} and {act_dims}")
 
 
 class Prompt(nn.Module):
@@ -72,31 +96,38 @@ class Block(nn.Module):
         self.prompt = per_task(Prompt(prompt_length, width), layers.num_tasks) if prompt_length else None
 
     def forward(
-        self, x: Tensor, visible: Tensor, rows: slice, rate: float, generator: torch.Generator | None
-    ) -> Tensor:
-        normed = self.attention_norm(x)
-        query, pairs, visible = self.query(normed[:, rows]), self.key_value(normed), visible[:, None, rows]
+        self,
+        update: Tensor,
+        stream: Tensor | None,
+        valid: Tensor | None,
+        rows: slice,
+        masks: Iterator[Dropout],
+    ) -> tuple[Tensor, Tensor]:
+        """Takes and returns the residual stream with its latest update apart, for the next norm to add in.
+
+        Activations are (tokens, channels, batch). The result holds the tokens `rows`.
+        """
+        stream, x = self.attention_norm.join(update, stream, next(masks))
+        pairs, prompt = self.key_value(x), None
         if self.prompt is not None:
-            prompt = self.key_value(self.attention_norm(self.prompt.tokens))
-            pairs = torch.cat([prompt.expand(len(x), -1, -1), pairs], 1)
-            visible = F.pad(visible, (len(prompt), 0), value=True)
-        q, k, v = (t.unflatten(2, (self.heads, -1)).transpose(1, 2) for t in (query, *pairs.chunk(2, 2)))
-        weights = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~visible, -torch.inf).softmax(-1)
-        mixed = (_drop(weights, rate, generator) @ v).transpose(1, 2).flatten(2)
-        x = x[:, rows] + _drop(self.output(mixed), rate, generator)
-        return x + _drop(self.narrow(self.widen(self.mlp_norm(x)).relu()), rate, generator)
+            prompt = self.key_value(self.attention_norm(self.prompt.tokens).t()[None]).squeeze(0).t()
+        if rows != EVERY_TOKEN:
+            stream, x = stream[rows], x[rows]
+        mixed = attention(self.query(x), pairs, prompt, valid, self.heads, rows, next(masks))
+        stream, x = self.mlp_norm.join(self.output(mixed), stream, next(masks))
+        return self.narrow(self.widen(x, relu=True)), stream
 
 
 class DecisionTransformer(nn.Module):
     """Predicts each step's action from the returns-to-go, states and actions up to that step's state.
 
     Every task has its own embeddings and head, for its `obs_dims` and `act_dims`; `maskedrl.set_task` chooses
-    one. Each expert block also holds `prompt_length` tokens for each task, which every position attends to and
-    which attend to nothing. With none, this is the plain Decision Transformer.
+    one. Each expert block also holds `prompt_length` tokens for each task, which every position attends to
+    and which attend to nothing. With none, this is the plain Decision Transformer.
 
-    The blocks are shared by all tasks, except that `shared_experts=False` gives each task whole expert blocks,
-    and `masked=True` splits all blocks among the tasks, which then share nothing. Masks come from `seed`, and
-    initial weights from torch's generator.
+    The blocks are shared by all tasks, except that `shared_experts=False` gives each task whole expert
+    blocks, and `masked=True` splits all blocks among the tasks, which then share nothing. Masks come from
+    `seed`, and initial weights from torch's generator.
     """
 
     def __init__(
@@ -117,10 +148,7 @@ class DecisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         tasks = len(obs_dims)
-        if not tasks or len(act_dims) != tasks or min(*obs_dims, *act_dims) < 1:
-            raise UserError(
-                f"each task needs a positive state and action size; got {obs_dims} and {act_dims}"
-            )
+        _check_sizes(obs_dims, act_dims)
         if min(width, heads, hidden, max_timestep) < 1 or width % heads:
             raise UserError(
                 "a transformer needs positive sizes and a width divisible by its heads; "
@@ -135,12 +163,10 @@ class DecisionTransformer(nn.Module):
             raise UserError(f"dropout must be in [0, 1), not {dropout}")
         self.dropout = dropout
 
-        self.embed_return = per_task(nn.Linear(1, width), tasks)
-        self.embed_state = _linear_per_task(obs_dims, [width] * tasks)
-        self.embed_action = _linear_per_task(act_dims, [width] * tasks)
+        self.embed_return = per_task(Linear(1, width), tasks)
         times = nn.Embedding.from_pretrained(0.02 * torch.randn(max_timestep, width), freeze=False)
         self.embed_time = per_task(times, tasks)
-        self.embed_norm = per_task(nn.LayerNorm(width), tasks)
+        self.embed_norm = per_task(Norm(width), tasks)
 
         seeds = ((seed, layer) for layer in count()) if masked else None
         general = _Layers(tasks, not masked, seeds)
@@ -149,8 +175,13 @@ class DecisionTransformer(nn.Module):
             [Block(general, width, heads, hidden, 0) for _ in range(general_blocks)]
             + [Block(expert, width, heads, hidden, prompt_length) for _ in range(expert_blocks)]
         )
-        self.head_norm = per_task(nn.LayerNorm(width), tasks)
-        self.head = _linear_per_task([width] * tasks, act_dims)
+        self.head_norm = per_task(Norm(width), tasks)
+        # These come last, so that no other initial weight depends on the tasks' sizes.
+        self.embed_state = per_task(Linear(obs_dims[0], width), tasks)
+        self.embed_action = per_task(Linear(act_dims[0], width), tasks)
+        self.head = per_task(Linear(width, act_dims[0]), tasks)
+        for task in range(1, tasks):
+            self._fit(task, obs_dims[task], act_dims[task])
 
     def forward(
         self,
@@ -161,16 +192,15 @@ class DecisionTransformer(nn.Module):
         valid: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Returns-to-go (B, K), states (B, K, S), actions (B, K, A) and timesteps (B, K) to actions (B, K, A).
+        """Returns-to-go (B, K), states (B, K, S), actions (B, K, A), timesteps (B, K) -> (B, K, A).
 
-        Steps where the bool `valid` (B, K) is False are padding: they may hold anything, and their results mean
-        nothing. Timesteps past the last embedding share it. In train mode, dropout draws from `generator` alone.
+        Steps where the bool `valid` (B, K) is False are padding: they may hold anything, and their results
+        mean nothing. Timesteps past the last embedding share it. In train mode, dropout draws from
+        `generator` alone.
         """
         self._check(returns_to_go, states, actions, timesteps, valid)
-        rate = self.dropout if self.training else 0.0
-        if rate and generator is None:
-            raise UserError("dropout needs a torch.Generator: pass generator=, or call eval() first")
-        return self._predict([returns_to_go, states, actions, timesteps], valid, STATES, rate, generator)
+        masks = Dropout.draw(self.dropout if self.training else 0.0, 3 * len(self.blocks) + 1, generator)
+        return self._predict([returns_to_go, states, actions, timesteps], valid, STATES, iter(masks))
 
     def act(
         self,
@@ -180,7 +210,7 @@ class DecisionTransformer(nn.Module):
         timesteps: Tensor,
         valid: Tensor | None = None,
     ) -> Tensor:
-        """The action (B, A) of each last valid step, without dropout. That step's own action must be finite."""
+        """The action (B, A) of each last valid step, without dropout. Give zeros as that step's action."""
         self._check(returns_to_go, states, actions, timesteps, valid)
         steps, (batch, length) = [returns_to_go, states, actions, timesteps], timesteps.shape
         if valid is not None:
@@ -189,7 +219,7 @@ class DecisionTransformer(nn.Module):
             turned = (order + 1 + (order * valid).amax(1, keepdim=True)) % length
             index = torch.arange(batch, device=valid.device)[:, None], turned
             steps, valid = [tensor[index] for tensor in steps], valid[index]
-        return self._predict(steps, valid, slice(TOKENS * length - 2, None, TOKENS), 0.0, None)[:, 0]
+        return self._predict(steps, valid, slice(TOKENS * length - 2, None, TOKENS), repeat(NO_DROPOUT))[:, 0]
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """The parameters that every task trains: none if `masked`."""
@@ -207,6 +237,25 @@ class DecisionTransformer(nn.Module):
                 (store,) = stores(prompt)
                 store.values(task).detach().copy_(store.values(task - 1).detach())
 
+    def add_task(self, obs_dim: int, act_dim: int, density: float | None = None, seed: int = 0) -> int:
+        """`maskedrl.add_task` for a task of these sizes. Returns its number."""
+        _check_sizes([obs_dim], [act_dim])
+        task = add_task(self, density, seed=seed)
+        self._fit(task, obs_dim, act_dim)
+        return task
+
+    def _fit(self, task: int, obs_dim: int, act_dim: int) -> None:
+        """Draw `task`'s embeddings and head in its own sizes."""
+        width = self.embed_time.embedding_dim
+        sizes = {
+            self.embed_state: (obs_dim, width),
+            self.embed_action: (act_dim, width),
+            self.head: (width, act_dim),
+        }
+        for layer, size in sizes.items():
+            for store, fresh in zip(stores(layer), nn.Linear(*size).parameters(), strict=True):
+                resize(store.values(task), fresh.detach().to(store.values(task)))
+
     def _check(
         self, returns_to_go: Tensor, states: Tensor, actions: Tensor, timesteps: Tensor, valid: Tensor | None
     ) -> None:
@@ -215,8 +264,9 @@ class DecisionTransformer(nn.Module):
         shapes = [tuple(tensor.shape) for tensor in (returns_to_go, states, actions, timesteps)]
         if len(steps) != 2 or 0 in steps or shapes != [steps, (*steps, state), (*steps, action), steps]:
             raise UserError(
-                f"the active task takes returns-to-go (B, K), states (B, K, {state}), actions (B, K, {action}) "
-                f"and timesteps (B, K), with B and K positive; got {', '.join(map(str, shapes))}"
+                f"the active task takes returns-to-go (B, K), states (B, K, {state}), "
+                f"actions (B, K, {action}) and timesteps (B, K), with B and K positive; "
+                f"got {', '.join(map(str, shapes))}"
             )
         if timesteps.is_floating_point():
             raise UserError(f"timesteps must be integers, not {timesteps.dtype}")
@@ -224,31 +274,27 @@ class DecisionTransformer(nn.Module):
             raise UserError(f"valid must be bool of shape {steps}, not {valid.dtype} of {tuple(valid.shape)}")
 
     def _embed(self, steps: list[Tensor], valid: Tensor | None) -> Tensor:
-        """The interleaved tokens, (B, 3 K, width)."""
+        """The interleaved tokens, (3 K, width, B)."""
         returns_to_go, states, actions, timesteps = steps
         parts = [returns_to_go[..., None], states, actions]
         if valid is not None:
             parts = [torch.where(valid[..., None], part, 0) for part in parts]
             timesteps = timesteps * valid
-        times = self.embed_time(timesteps.long().clamp(0, self.embed_time.num_embeddings - 1))
+        times = self.embed_time(
+            timesteps.t().long().clamp(0, self.embed_time.num_embeddings - 1)
+        ).mT.contiguous()
         layers = self.embed_return, self.embed_state, self.embed_action
-        tokens = [layer(part) + times for layer, part in zip(layers, parts, strict=True)]
-        return self.embed_norm(torch.stack(tokens, 2).flatten(1, 2))
+        tokens = [layer(part.permute(1, 2, 0)) + times for layer, part in zip(layers, parts, strict=True)]
+        return self.embed_norm.join(torch.stack(tokens, 1).flatten(0, 1))[1]
 
     def _predict(
-        self,
-        steps: list[Tensor],
-        valid: Tensor | None,
-        rows: slice,
-        rate: float,
-        generator: torch.Generator | None,
+        self, steps: list[Tensor], valid: Tensor | None, rows: slice, masks: Iterator[Dropout]
     ) -> Tensor:
         """The head's output at the tokens `rows`, which are all that the last block computes."""
-        x = _drop(self._embed(steps, valid), rate, generator)
-        order = torch.arange(x.shape[1], device=x.device)
-        visible = (order[:, None] >= order)[None]
-        if valid is not None:
-            visible = visible & valid.repeat_interleave(TOKENS, 1)[:, None] | (order[:, None] == order)
-        for block in self.blocks:
-            x = block(x, visible, rows if block is self.blocks[-1] else slice(None), rate, generator)
-        return self.head(self.head_norm(x))
+        update, stream = self._embed(steps, valid), None
+        valid = None if valid is None else valid.t().repeat_interleave(TOKENS, 0)
+        for number, block in enumerate(self.blocks, 1):
+            update, stream = block(
+                update, stream, valid, rows if number == len(self.blocks) else EVERY_TOKEN, masks
+            )
+        return self.head(self.head_norm.join(update, stream, next(masks))[1]).permute(2, 0, 1).contiguous()

@@ -138,8 +138,8 @@ def _batches(slots: Sequence[Slot], settings: Settings) -> list[_Batch]:
     for slot in slots:
         param, grad = slot.param, slot.grad
         plain = param.dtype is grad.dtype is torch.float32 and param.is_contiguous()
-        if plain and not grad.is_contiguous():
-            slot = slot._replace(grad=grad.contiguous())
+        if plain and (not grad.is_contiguous() or grad._is_zerotensor()):  # the latter has no memory
+            slot = slot._replace(grad=grad.clone(memory_format=torch.contiguous_format))
         kinds.setdefault((param.device, plain), []).append(slot)
     batches = []
     for (device, plain), members in kinds.items():

@@ -16,11 +16,14 @@ from torch.autograd import forward_ad
 from maskedrl.errors import UserError
 
 REFERENCE = "reference"
-# Each operator has a C++ kernel, and one GPU kernel in the back end named here.
+# Each operator has a C++ kernel, and on a GPU runs in the back end named here.
 OPERATORS = {
     "conv1d": "triton",
     "expand": "triton",
     "group_norm_mish": "triton",
+    "dropout_add_norm": "triton",
+    "linear": REFERENCE,
+    "attention": REFERENCE,
     "adam": "cuda",
     "nearest_code": "cuda",
 }

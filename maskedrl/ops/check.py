@@ -13,10 +13,14 @@ from torch import Tensor
 
 from maskedrl.masks import Layout, pack_bits
 from maskedrl.ops.adam import Settings, Slot, adam_step
+from maskedrl.ops.attention import attention
 from maskedrl.ops.backend import OPERATORS, REFERENCE, devices, missing, native, using
 from maskedrl.ops.conv1d import ConvSpec, packed_conv1d
+from maskedrl.ops.dropout import LEVELS, Dropout
+from maskedrl.ops.dropout_add_norm import dropout_add_norm
 from maskedrl.ops.expand import expand
 from maskedrl.ops.group_norm_mish import group_norm_mish
+from maskedrl.ops.linear import linear
 from maskedrl.ops.nearest_code import nearest_code
 
 TOLERANCE = 1e-5  # of |result - reference| / |reference|
@@ -45,6 +49,9 @@ class Inputs:
 
     def activation(self, batch: int, channels: int, length: int, batch_last: bool) -> Tensor:
         return self(channels, length, batch).permute(2, 0, 1) if batch_last else self(batch, channels, length)
+
+    def dropout(self) -> Dropout:
+        return Dropout(self.integers(0, 2**32, (2,)).to(self.device), LEVELS // 10)
 
     def packed(self, layout: Layout) -> tuple[Tensor, Tensor]:
         mask = self.integers(0, 4, layout.shape) == 0
@@ -90,14 +97,36 @@ def _group_norm_mish(
     )
 
 
+def _dropout_add_norm(channels: int, channels_last: bool, draw: Inputs) -> list[Tensor]:
+    x, residual = (draw(3, 19, channels).mT if channels_last else draw(3, channels, 19) for _ in range(2))
+    dropout = draw.dropout()
+    return _with_grads(
+        lambda *inputs: torch.stack([y.mT for y in dropout_add_norm(*inputs, dropout=dropout)]),  # type: ignore[misc]
+        *(draw(2, 3, 19, channels), x, residual, draw(channels), draw(channels)),
+    )
+
+
+def _linear(relu: bool, draw: Inputs) -> list[Tensor]:
+    return _with_grads(partial(linear, relu=relu), draw(5, 40, 19), draw(5, 70, 19), draw(40, 70), draw(40))
+
+
+def _attention(rows: slice, draw: Inputs) -> list[Tensor]:
+    valid = (draw.integers(0, 4, (9, 19)) > 0).to(draw.device)
+    return _with_grads(
+        partial(attention, valid=valid, heads=2, rows=rows, dropout=draw.dropout()),
+        *(draw(9, 74, 19)[rows], draw(9, 74, 19)[rows], draw(9, 148, 19), draw(3, 148)),
+    )
+
+
 def _adam(size: int, draw: Inputs) -> list[Tensor]:
-    """Two clipped steps on a whole parameter, and on one that has state at every third entry."""
+    """Two clipped steps on a whole parameter with a penalty, and on one with state at every third entry."""
     slots = []
     for positions in (None, torch.arange(0, size, 3, device=draw.device)):
         kept = size if positions is None else len(positions)
         step = torch.tensor(3, device=draw.device)
         state = draw(kept), draw(kept).square(), None, draw(kept)
-        slots.append(Slot(draw(size), draw(size), positions, step, *state))
+        penalty = (draw(size).abs(), draw(size)) if positions is None else ()
+        slots.append(Slot(draw(size), draw(size), positions, step, *state, *penalty))
     for _ in range(2):
         adam_step([(slots, Settings(lr=0.5, weight_decay=0.1, max_grad_norm=20.0, ema_decay=0.9))])
     return [tensor for slot in slots for tensor in (slot.param, *slot[3:]) if tensor is not None]
@@ -119,6 +148,9 @@ CASES: dict[str, list[Case]] = {
         partial(_group_norm_mish, 16, 4, 1, True),
         partial(_group_norm_mish, 3, 37, 37, False),
     ],
+    "dropout_add_norm": [partial(_dropout_add_norm, 128, True), partial(_dropout_add_norm, 37, False)],
+    "linear": [partial(_linear, True), partial(_linear, False)],
+    "attention": [partial(_attention, slice(None)), partial(_attention, slice(1, None, 3))],
     "adam": [partial(_adam, 5003), partial(_adam, 200_001)],
     "nearest_code": [partial(_nearest_code, 2), partial(_nearest_code, 19)],
 }

@@ -1,4 +1,4 @@
-"""The quadratic penalty of elastic weight consolidation (Kirkpatrick et al., 2017), for any number of tasks."""
+"""The penalty of elastic weight consolidation (Kirkpatrick et al., 2017), for any number of tasks."""
 
 from collections.abc import Mapping
 
@@ -16,8 +16,9 @@ def fold_penalty(
 ) -> dict[Tensor, tuple[Tensor, Tensor]]:
     """`penalty` plus a term that holds each key of `importances` to the weights that it has now.
 
-    Up to a constant, sum_i F_i (w - w_i)^2 / 2 = F (w - a)^2 / 2 with F = sum_i F_i and a = sum_i F_i w_i / F.
-    F_i is a task's Fisher information times the penalty's strength. `penalty` itself is not changed.
+    Up to a constant, sum_i F_i (w - w_i)^2 / 2 = F (w - a)^2 / 2 for the importance F = sum_i F_i and the
+    anchor a = sum_i F_i w_i / F. F_i is a task's Fisher information times the penalty's strength.
+    `penalty` itself is not changed.
     """
     folded = dict(penalty or {})
     for param, importance in importances.items():
