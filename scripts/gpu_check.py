@@ -16,6 +16,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 FORMAT = 1
-SECONDS = 465
+SECONDS, GRACE = 460, 5
 # The most seconds for each stage. torch.compile comes last, since it is the slowest to start.
 STAGES = {"build": 150, "check": 90, "update": 90, "action": 60, "tests": 180, "compiled_update": 240}
 
@@ -35,7 +36,9 @@ Result = dict[str, Any]
 class Stages:
     def __init__(self, device: str, toy: bool, folder: Path) -> None:
         self.device, self.toy, self.folder = device, toy, folder
-        self.deadline = 0.0
+        self.deadline, self.report = 0.0, folder / "tests.xml"
+        # A shell's background job ignores interrupts, and so would its children.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def run(self, name: str, seconds: float) -> Result:
         if seconds < 5:
@@ -44,7 +47,8 @@ class Stages:
         try:
             return self.build() if name == "build" else self.tests() if name == "tests" else self.job(name)
         except subprocess.TimeoutExpired:
-            return {"status": "failed", "why": f"stopped after {seconds:.0f} s", "log": self.log()}
+            so_far = read_tests(self.report) if name == "tests" and self.report.exists() else {}
+            return {"status": "failed", "why": f"stopped after {seconds:.0f} s", **so_far, "log": self.log()}
 
     def python(self, *arguments: str | Path) -> bool:
         with (self.folder / "log").open("w") as log:
@@ -54,9 +58,12 @@ class Stages:
         try:
             return child.wait(self.deadline - time.monotonic()) == 0
         finally:
-            if child.poll() is None:  # with its compilers and workers
-                os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
+            # An interrupt first: pytest then writes its report, and a job shows where it hung.
+            for stop in (signal.SIGINT, signal.SIGKILL):
+                if child.poll() is None:  # with its compilers and workers
+                    os.killpg(child.pid, stop)
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(GRACE)
 
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")[-6000:]
@@ -78,13 +85,13 @@ class Stages:
     def tests(self) -> Result:
         if wanting := lacks("pytest", "hypothesis"):
             return wanting
-        report = self.folder / "tests.xml"
         workers = min(8, (os.cpu_count() or 1) // 2) if find_spec("xdist") and self.device == "cuda" else 0
-        options = ["-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors", f"--junitxml={report}"]
+        options = ["-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors"]
+        options.append(f"--junitxml={self.report}")
         self.python("-m", "pytest", *options, *([f"-n{workers}"] if workers > 1 else []))
-        if not report.exists():
+        if not self.report.exists():
             return {"status": "failed", "why": "pytest did not start", "log": self.log()}
-        result = read_tests(report)
+        result = read_tests(self.report)
         if result["failed"] or (self.device == "cuda" and not result["passed"]):
             return {"status": "failed", **result, "log": self.log()}
         return {"status": "passed" if result["passed"] else "skipped", **result}
@@ -104,7 +111,7 @@ def lacks(*packages: str) -> Result | None:
 def read_tests(report: Path) -> Result:
     """A test, or a file of them, that lacks another project's package counts as skipped."""
     result: Result = {"passed": 0, "failed": {}, "skipped": {}}
-    for case in ElementTree.parse(report).iter("testcase"):
+    for case in ElementTree.parse(report).iterfind(".//testcase[@name]"):  # an interrupted one has none
         name = f"{case.get('classname')}::{case.get('name')}".lstrip(":")
         verdict = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
         if verdict is None:
