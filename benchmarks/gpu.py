@@ -32,6 +32,7 @@ from maskedrl.optim import MaskedAdam
 TASKS = 4
 SIZES: dict[str, dict[str, Any]] = {"paper": workloads.PAPER, "toy": {"base": 16, "mults": (1, 2)}}
 OURS, PLAIN = "maskedrl", "maskedrl on the plain route"
+TIMED = ("conv1d", "group_norm_mish", "adam")
 # TF32's rounding, carried through the whole net several times.
 AGREEMENT = 3e-2
 
@@ -145,6 +146,8 @@ class Jobs:
             "median_ms": {name: round(1000 * time, 3) for name, time in seconds.items()},
             "ratio_to_maskedrl": {name: round(time / seconds[OURS], 2) for name, time in seconds.items()},
             "peak_mib": peaks,
+            # A kernel that failed its first use has been timed as plain PyTorch.
+            "backends": {operator: backend.select(operator, outputs[OURS].device) for operator in TIMED},
             "relative_gap": gaps,
         }
 
