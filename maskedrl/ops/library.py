@@ -86,15 +86,6 @@ def reference_grads(
     return [next(grads) if need else None for need in needed]
 
 
-def differentiable_grads(
-    output: Tensor, grad: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool]
-) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, from a reference's `output`, for create_graph."""
-    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need and tensor is not None]
-    grads = iter(torch.autograd.grad(output, wanted, grad.to(output.dtype), create_graph=True))
-    return [next(grads) if need else None for need in needed]
-
-
 def empty_activation(like: Tensor, channels: int, length: int, batch_last: bool) -> Tensor:
     """An uninitialised (B, channels, length), contiguous or lying in memory as [channel][position][batch]."""
     batch = like.shape[0]
