@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
-from maskedrl.nn.host import Slot, TaskModule, adopt, check_names
+from maskedrl.nn.adoption import adopt, check_names
+from maskedrl.nn.host import Slot, TaskModule
 from maskedrl.nn.layers import MASKED, is_transposed_linear, weight_slot
 from maskedrl.nn.stores import Seed, can_split, check_num_tasks, check_seed, deal, keep_packed, keep_whole
 from maskedrl.nn.tasks import Module, set_task

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
-from maskedrl.nn.host import disown, like
+from maskedrl.nn.adoption import disown
+from maskedrl.nn.host import like
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, check_task, hosts, unwrap
 

@@ -11,13 +11,12 @@ For a tensor `weight` the module registers
 They sit on the module itself, because children would be called by containers such as nn.Sequential.
 """
 
-import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
 
 import torch
@@ -58,7 +57,7 @@ class Registry:
     changes = 0
 
 
-class _Tensors(dict[str, Any]):
+class Tensors(dict[str, Any]):
     """A module's parameters or buffers. Keeps `aliases` true when anything swaps an entry."""
 
     aliases: dict[str, Any]
@@ -194,7 +193,7 @@ class TaskModule(nn.Module):
             if slot.read_earlier:
                 self._bind_earlier(name)
         for tensors in (self._parameters, self._buffers):
-            if isinstance(tensors, _Tensors):
+            if isinstance(tensors, Tensors):
                 tensors.aliases, tensors.roles = self._task_aliases, roles
 
     def _switch_task(self, task: int) -> None:
@@ -289,50 +288,6 @@ class TaskModule(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), tasks]))
 
 
-def check_names(module: nn.Module, names: Sequence[str]) -> None:
-    """Raise if holding the tensors `names` per task would hide an attribute that `module` has."""
-    if isinstance(module, TaskModule) or not names:
-        return
-    ours = {*TaskModule._task_attributes, *vars(TaskModule)} - {*dir(nn.Module)}
-    stored = re.compile(rf"task(\d+|_base|_initial|_trained)_({'|'.join(map(re.escape, names))})(_bits)?")
-    for attribute in dir(module):
-        is_mask = attribute in names and attribute.endswith("_bits") and attribute[:-5] in names
-        if attribute in ours or stored.fullmatch(attribute) or is_mask:
-            raise UserError(f"{type(module).__name__}.{attribute} has a name that maskedrl needs; rename it")
-
-
-def adopt(module: nn.Module, num_tasks: int, cls: type[TaskModule] | None = None) -> TaskModule:
-    """Make `module` a TaskModule in place, so that its hooks and all references to it stay good."""
-    if not isinstance(module, TaskModule):
-        module.__class__ = cls or _host_class(cast(type, type(module)))
-    assert isinstance(module, TaskModule)
-    if "_task_slots" not in vars(module):
-        Registry.hosts[id(module)] = module
-        vars(module).update(_parameters=_Tensors(module._parameters), _buffers=_Tensors(module._buffers))
-        vars(module).update(
-            _task_count=num_tasks,
-            _task_slots={},
-            _active_task=0,
-            _task_prefix="task0_",
-            _task_aliases={},
-            _earlier_versions={},
-        )
-    return module
-
-
-def disown(host: TaskModule, tensors: dict[str, Tensor]) -> None:
-    """Undo `adopt`, with `tensors` under the stock names."""
-    del Registry.hosts[id(host)]
-    for key in host._task_keys():
-        delattr(host, key)
-    for attribute in host._task_attributes:
-        vars(host).pop(attribute, None)
-    vars(host).update(_parameters=dict(host._parameters), _buffers=dict(host._buffers))
-    host.__class__ = host._stock_class  # type: ignore[assignment]
-    for name, tensor in tensors.items():
-        setattr(host, name, tensor)
-
-
 def copy_of(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().clone()
 
@@ -351,14 +306,14 @@ def resize(parameter: Tensor, data: Tensor) -> None:
 
 
 @cache
-def _host_class(stock: type) -> type[TaskModule]:
+def host_class(stock: type) -> type[TaskModule]:
     # Libraries look classes up by name and module, so both stay.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     return type(stock.__name__, (TaskModule, stock), {"_stock_class": stock, "_generated": True, **names})
 
 
 def _new_host(cls: Any) -> TaskModule:
-    return TaskModule.__new__(cls if issubclass(cls, TaskModule) else _host_class(cls))
+    return TaskModule.__new__(cls if issubclass(cls, TaskModule) else host_class(cls))
 
 
 def _is_stock_forward(frame: Any) -> bool:

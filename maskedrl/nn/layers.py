@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout
-from maskedrl.nn.host import Slot, TaskModule, adopt
+from maskedrl.nn.adoption import adopt
+from maskedrl.nn.host import Slot, TaskModule
 from maskedrl.nn.stores import (
     Seed,
     can_split,

@@ -6,7 +6,8 @@ from typing import TypeVar
 from torch import nn
 
 from maskedrl.errors import UserError
-from maskedrl.nn.host import TaskModule, adopt, check_names
+from maskedrl.nn.adoption import adopt, check_names
+from maskedrl.nn.host import TaskModule
 from maskedrl.nn.stores import check_num_tasks, keep_whole, stores
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -10,7 +10,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
 from maskedrl.errors import UserError
-from maskedrl.nn.host import Slot, TaskModule, adopt
+from maskedrl.nn.adoption import adopt
+from maskedrl.nn.host import Slot, TaskModule
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, count_tasks, hosts, set_task
 from maskedrl.ops import expand
