@@ -12,7 +12,7 @@ from maskedrl.errors import UserError
 from maskedrl.masks import pack_values
 from maskedrl.nn.optimizers import hold_newest, keep_state
 from maskedrl.nn.stores import Seed, Store, can_split, check_seed, deal, live_entries, stores
-from maskedrl.nn.tasks import active_task, check_task, count_tasks, hosts, set_task, unwrap
+from maskedrl.nn.tasks import check_task, count_tasks, hosts, unwrap
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def add_task(
     all that is. `optimizer` gains the new parameters.
     """
     model, seed = unwrap(model), check_seed(seed)
-    task, active, found = count_tasks(model), active_task(model), stores(model)
+    task, found = count_tasks(model), stores(model)
     if density is not None and not (isinstance(density, Real) and 0 < density <= 1):
         raise UserError(f"density must be a fraction in (0, 1], got {density!r}")
     if any(len(store.tasks) != task for store in found):
@@ -109,7 +109,6 @@ def add_task(
             store.replace(task, _new_weight(store, mask), mask, length if length - mask.sum() == 1 else 0)
         if optimizer is not None and isinstance(store.values(task), nn.Parameter):
             hold_newest(optimizer, store)
-    set_task(model, active)
     return task
 
 

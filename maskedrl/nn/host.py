@@ -82,6 +82,7 @@ class TaskModule(nn.Module):
         "_task_aliases",
         "_earlier_versions",
         "_switched_at",
+        "_trains_jointly",
     )
     _task_count: int
     _stock_class: ClassVar[type[nn.Module]]
@@ -89,6 +90,8 @@ class TaskModule(nn.Module):
     # Parameters that all tasks share because they are frozen.
     _shared_frozen: tuple[str, ...] = ()
     _active_task: int
+    # Whether the other tasks may have gradients too.
+    _trains_jointly = False
     _task_prefix: str
     # A forward pass reads these aliases of the active task's tensors. Looking one up by `_task_prefix` would
     # make torch.compile start again for each task.
@@ -196,12 +199,13 @@ class TaskModule(nn.Module):
             if isinstance(tensors, Tensors):
                 tensors.aliases, tensors.roles = self._task_aliases, roles
 
-    def _switch_task(self, task: int) -> None:
+    def _switch_task(self, task: int, jointly: bool) -> None:
         if task != self._active_task:
             switched = threading.get_ident(), torch.autograd._get_sequence_nr()
             self.__dict__.update(_active_task=task, _task_prefix=f"task{task}_", _switched_at=switched)
+        self.__dict__["_trains_jointly"] = jointly
         self._bind_task()
-        for name in self._task_slots:
+        for name in () if jointly else self._task_slots:
             for other in range(self._task_count):
                 if other != task and (parameter := self._parameters.get(f"task{other}_{name}")) is not None:
                     parameter.grad = None
@@ -236,6 +240,7 @@ class TaskModule(nn.Module):
                 bits = torch.zeros_like(self._stored_tensor(f"task0_{name}_bits"))
                 self._register_stored(f"task{task}_{name}_bits", bits, name)
         self._task_count += 1
+        Registry.changes += 1
 
     def _saves_tasks(self) -> bool:
         saved = self._task_slots.keys() - self._non_persistent_buffers_set

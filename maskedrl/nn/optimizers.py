@@ -19,7 +19,8 @@ class _Survey:
     """An optimiser's parameters, sorted out once for each change of task."""
 
     stamp: tuple[int, int]
-    idle: list[Tensor] = field(default_factory=list)
+    # Other tasks' parameters and pretrained bases, each with its name, or None if it may train jointly.
+    idle: list[tuple[str | None, Tensor]] = field(default_factory=list)
     frozen: list[tuple[str, Tensor]] = field(default_factory=list)
     searched: list[tuple[int, int]] | None = None
 
@@ -53,11 +54,17 @@ def _guard(optimizer: Optimizer) -> _Survey:
         survey = _SURVEYS[optimizer] = _survey(optimizer, stamp)
         if isinstance(optimizer, LBFGS):
             _confine_lbfgs(optimizer, survey, last)
-    for parameter in survey.idle:
-        # A loss over several tasks leaves real gradients here, which zero_grad may then turn into zeros.
-        # Momentum and weight decay would act on those.
-        if parameter.grad is not None and not parameter.grad.any():
+    for name, parameter in survey.idle:
+        if parameter.grad is None:
+            continue
+        if not parameter.grad.any():  # as zero_grad may leave it; momentum and weight decay would act on that
             parameter.grad = None
+        elif name is not None:
+            raise UserError(
+                f"{name} has a gradient, but is not the active task's, and this step would change another "
+                "task. Take a penalty over maskedrl.task_parameters(model, task), not model.parameters(), "
+                "and run other tasks under no_grad; to train several at once, use set_task(..., jointly=True)"
+            )
     for name, parameter in survey.frozen:
         if parameter.requires_grad:
             raise UserError(
@@ -88,7 +95,14 @@ def _survey(optimizer: Optimizer, stamp: tuple[int, int]) -> _Survey:
             own = {
                 task: entry for task, entry in enumerate(entries) if entry is not None and id(entry) in held
             }
-            survey.idle += [entry for task, entry in own.items() if task != active]
+            jointly = host._trains_jointly and not isinstance(optimizer, LBFGS)
+            survey.idle += [
+                (None if jointly else f"{label}.task{task}_{name}", entry)
+                for task, entry in own.items()
+                if task != active
+            ]
+            if slot.pretrained and id(base := host._stored_tensor(f"task_base_{name}")) in held:
+                survey.idle.append((f"{label}.task_base_{name}", base))
             # A stock optimiser made for one task may idle; one made for several was meant to serve them all.
             if active not in own and len(own) > (0 if getattr(optimizer, "needs_active_task", False) else 1):
                 raise UserError(
@@ -116,7 +130,7 @@ def _confine_lbfgs(optimizer: Any, survey: _Survey, last: _Survey | None) -> Non
     """LBFGS moves every parameter it holds, gradient or not, along directions from earlier steps."""
     if not survey.idle and (last is None or last.searched is None):
         return
-    idle = set(map(id, survey.idle))
+    idle = {id(parameter) for _, parameter in survey.idle}
     live = [p for p in optimizer.param_groups[0]["params"] if id(p) not in idle and p.requires_grad]
     if not live:
         raise UserError("this LBFGS holds only other tasks' parameters; make one for the active task")

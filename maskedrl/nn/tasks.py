@@ -13,14 +13,17 @@ from maskedrl.nn.stores import check_num_tasks, keep_whole, stores
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def set_task(model: nn.Module, task: int) -> None:
+def set_task(model: nn.Module, task: int, *, jointly: bool = False) -> None:
     """Make `task` the one that `model` runs and trains.
 
-    The other tasks' gradients are dropped, so that optimisers skip them.
+    The other tasks' gradients are dropped, so that optimisers skip them, and a step raises if it finds new
+    ones. With `jointly`, they are kept, and every task that has a gradient trains.
     """
-    task = check_task(model, task)
-    for host in hosts(model):
-        host._switch_task(task)
+    task, found = check_task(model, task), hosts(model)
+    if jointly and any(slot.read_earlier for host in found for slot in host._task_slots.values()):
+        raise UserError("with read_earlier=True tasks cannot train jointly; train them one by one, in order")
+    for host in found:
+        host._switch_task(task, jointly)
 
 
 def active_task(model: nn.Module) -> int:

@@ -116,12 +116,34 @@ def test_a_new_task_trains_as_with_a_new_optimiser(model, name):
 def test_zeros_left_by_a_loss_over_two_tasks_move_nothing(model):
     optimizer, x = optim.AdamW(model.parameters()), torch.randn(8, 12)
     loss = model(x).square().sum()
-    maskedrl.set_task(model, 1)
+    maskedrl.set_task(model, 1, jointly=True)
     (loss + model(x).square().sum()).backward()
     optimizer.step()
     before = [parameter.clone() for parameter in maskedrl.task_parameters(model, 0)]
     fit(model, optimizer, set_to_none=False)
     assert all(map(torch.equal, maskedrl.task_parameters(model, 0), before))
+
+
+@pytest.mark.parametrize("name", ["masked_adam", "momentum"])
+@pytest.mark.parametrize("options", [{"num_tasks": 2}, {"num_tasks": 1, "pretrained": True}])
+def test_a_penalty_on_all_parameters_raises_before_it_moves_any(name, options):
+    model = maskedrl.convert(mlp(), **options).requires_grad_(True)
+    optimizer, before = OPTIMIZERS[name](model.parameters()), copy.deepcopy(model.state_dict())
+    sum(parameter.square().sum() for parameter in model.parameters()).backward()
+    with pytest.raises(UserError, match="task_parameters"):
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_tasks_train_jointly_when_asked_and_the_rest_stay(model):
+    optimizer, before = MaskedAdam(model.parameters()), [outputs(model, task) for task in range(3)]
+    for task in (0, 1):
+        maskedrl.set_task(model, task, jointly=True)
+        model(torch.randn(8, 12)).square().sum().backward()
+    optimizer.step()
+    assert [torch.equal(outputs(model, task), before[task]) for task in range(3)] == [False, False, True]
+    with pytest.raises(UserError, match="in order"):
+        maskedrl.set_task(maskedrl.convert(mlp(), 2, read_earlier=True), 1, jointly=True)
 
 
 def test_a_switch_inside_a_closure_is_seen():
