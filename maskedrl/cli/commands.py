@@ -1,4 +1,4 @@
-"""`train`, `eval`, `release` and `collect`."""
+"""`train`, `eval`, `release`, `discard` and `collect`."""
 
 import json
 import sys
@@ -39,6 +39,11 @@ def release_command(run: str, task: str, **amount: float) -> None:
         f"{task} gave up {released.total:,} of its {sum(released.owned.values()):,} masked weights. "
         "`maskedrl eval` shows what that cost."
     )
+
+
+def discard_command(run: str) -> None:
+    names = Run.open(run).discard_unfinished()
+    print(f"Discarded {', '.join(names)}." if names else f"{run} has no unfinished task.")
 
 
 def collect_command(

@@ -43,6 +43,9 @@ def build_parser() -> argparse.ArgumentParser:
     amount.add_argument("--fraction", type=float, metavar="F", help="this share of them, from 0 to 1")
     amount.add_argument("--threshold", type=float, metavar="T", help="those below this magnitude")
 
+    discard = command("discard", "commands", "drop a run's unfinished tasks and their checkpoints")
+    discard.add_argument("run", metavar="DIR", help="a run that has learned at least one task")
+
     for each in (demo, train, evaluate):
         each.add_argument("--episodes", type=int, metavar="N", help="evaluation episodes per task")
         each.add_argument("--seed", type=int, metavar="N", help="replaces the configured seed")

@@ -1,7 +1,7 @@
 """Whether settings and data are those of the run that they are to continue."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from maskedrl.training.config import Config
@@ -18,13 +18,21 @@ def differences(before: Config, now: Config) -> list[str]:
     names, given = ([task.name for task in config.tasks] for config in (before, now))
     if given[: len(names)] != names:
         return [f"the tasks were {names} and are {given} (new ones go at the end)"]
-    for key, value in new.items():
-        if isinstance(value, dict):  # a table by task name may gain entries for the new tasks
-            new[key] = {name: entry for name, entry in value.items() if name not in given[len(names) :]}
+    new = without_tasks(new, given[len(names) :])
     found = list(_changed(old, new, ""))
-    for index, pair in enumerate(zip(old["tasks"], new["tasks"], strict=False)):
+    for index, pair in enumerate(zip(old["tasks"], new["tasks"], strict=True)):
         found += _changed(*pair, f"tasks[{index}].")
     return found
+
+
+def without_tasks(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """`settings` with no trace of these tasks, in the list or in a table by task name."""
+    tables = {
+        key: {name: entry for name, entry in value.items() if name not in names}
+        for key, value in settings.items()
+        if isinstance(value, dict)
+    }
+    return {**settings, **tables, "tasks": [task for task in settings["tasks"] if task["name"] not in names]}
 
 
 def _changed(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[str]:

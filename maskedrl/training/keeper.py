@@ -76,12 +76,12 @@ class Keeper(ExitStack):
 
     def begin(self, tasks: Sequence[TaskInfo]) -> None:
         """Start the run, or add the new tasks to it."""
-        planned = self.stored.planned if self.stored else min(len(tasks), self.config.capacity or len(tasks))
-        run = self.run = Run(self.folder, self.config, tasks, planned)
+        capacity = self.stored.capacity if self.stored else self.config.capacity or len(tasks)
+        run = self.run = Run(self.folder, self.config, tasks, capacity)
         fresh = not (self.folder / WEIGHTS).exists()
         if fresh and self.pending.start:
             raise UserError(f"{self.folder} has lost its {WEIGHTS}. Restore the file.")
-        method = run.build(planned) if fresh else run.model()
+        method = run.build(len(tasks)) if fresh else run.model()
         self.learned, grows = int(method.learned), len(method.tasks) < len(tasks)
         explained = all(self._is_learned(task) for task in range(self.pending.start, self.learned))
         if self.learned < self.pending.start or not explained:

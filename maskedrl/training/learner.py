@@ -74,8 +74,8 @@ class Learner:
 
         def diverged(what: str) -> UserError:
             return UserError(
-                f"{label}: {what} by update {trainer.step}. The run keeps its last good state. Lower the "
-                "learning rate in a new run, or check this task's data."
+                f"{label}: {what} by update {trainer.step}. The run keeps its last good state. Check this "
+                "task's data (`maskedrl discard` lets it change), or lower the learning rate in a new run."
             )
 
         def save(state: Tensors) -> None:

@@ -144,8 +144,8 @@ def _open_tasks(
             METHODS[config.method].check(datasets[task])
             if task < len(plan["tasks"]) and info != TaskInfo(**plan["tasks"][task]):
                 raise UserError(
-                    f"{config.tasks[task].data} is not the data that this run began with. Restore that to "
-                    "continue, or choose a new folder."
+                    f"{config.tasks[task].data} is not the data that this run began with. Restore that, "
+                    "drop the unfinished tasks with `maskedrl discard`, or choose a new folder."
                 )
             infos.append(info.model_dump(mode="json"))
         except UserError as error:

@@ -104,12 +104,15 @@ class Method(nn.Module, ABC):
     def add_task(self, task: TaskInfo) -> None:
         """Make room for one more task. A method extends this to add the task's modules and weights."""
         self.tasks.append(task)
+        self.task_count += 1
 
     def keep_tasks(self, count: int) -> None:
-        """Drop the untrained tasks after the first `count`, leaving their masks' positions to `add_task`."""
+        """Drop the unlearned tasks after the first `count`, leaving their masks' positions to `add_task`."""
         del self.tasks[count:]
+        self.task_count.fill_(count)
         for module in self.modules():
             if isinstance(module, TaskModule):
+                module._switch_task(0)
                 held = module._task_keys()
                 module._task_count = count
                 for key in set(held) - set(module._task_keys()):

@@ -13,6 +13,7 @@ from maskedrl.errors import UserError
 from maskedrl.nn import release
 from maskedrl.nn.capacity import Released
 from maskedrl.training.config import Config
+from maskedrl.training.continuation import without_tasks
 from maskedrl.training.evaluation import Score, evaluate
 from maskedrl.training.folder import (
     CONFIG,
@@ -22,10 +23,12 @@ from maskedrl.training.folder import (
     WEIGHTS,
     Folder,
     check_format,
+    checkpoint_name,
     reading_json,
     replace,
     sole_writer,
     write_json,
+    writing,
 )
 from maskedrl.training.method import Method
 from maskedrl.training.policy import Policy
@@ -45,7 +48,7 @@ class Run:
     folder: Path
     config: Config
     tasks: Sequence[TaskInfo]
-    planned: int  # the tasks that the model was built for; `add_task` brought the rest
+    capacity: int  # the number of shares that the masked weights were first split into
 
     @classmethod
     def open(cls, folder: Folder) -> Self:
@@ -56,7 +59,7 @@ class Run:
         config = load_config(run.folder / CONFIG)
         if any(given.name != task.name for given, task in zip(config.tasks, run.tasks, strict=False)):
             raise UserError(f"{run.folder}: {CONFIG} and {MANIFEST} list different tasks. Undo the edit.")
-        return cls(run.folder, config, run.tasks, run.planned)
+        return cls(run.folder, config, run.tasks, run.capacity)
 
     @classmethod
     def as_trained(cls, folder: Folder) -> Self:
@@ -67,9 +70,9 @@ class Run:
             check_format(manifest["format"], folder)
             tasks = [TaskInfo(**task) for task in manifest["tasks"]]
             config = load_config(dict(manifest["settings"]))
-            if len(config.tasks) != len(tasks) or manifest["planned"] not in range(1, len(tasks) + 1):
+            if len(config.tasks) != len(tasks) or manifest["capacity"] not in range(1, 2**15):
                 raise ValueError("its numbers of tasks disagree")
-            return cls(folder, config, tasks, manifest["planned"])
+            return cls(folder, config, tasks, manifest["capacity"])
 
     def results(self) -> Results:
         if not (self.folder / RESULTS).exists():
@@ -90,14 +93,14 @@ class Run:
                 count = int(file.get_tensor("task_count"))
         except (OSError, SafetensorError, RuntimeError, ValueError) as error:
             raise UserError(f"{path} is damaged or unreadable: {error}") from error
-        method = self.build(count)
+        method = self.build(max(1, count))
         method.load(path)
         return method.to(device).eval()
 
     def build(self, count: int) -> Method:
         """An untrained model of the first `count` tasks."""
-        first = self.tasks[: self.planned]
-        spare = [first[-1]] * ((self.config.capacity or 0) - len(first))
+        first = self.tasks[: min(count, self.capacity)]
+        spare = [first[-1]] * (self.capacity - len(first))
         method = METHODS[self.config.method](self.config, [*first, *spare])
         if spare:
             method.keep_tasks(len(first))
@@ -108,7 +111,6 @@ class Run:
         for task in self.tasks[len(method.tasks) : count]:
             with seeded(derive_seed(self.config.seed, task.name, "added")):
                 method.add_task(task)
-        method.task_count.fill_(len(method.tasks))
 
     def policy(self, task: str | int | None = None, device: Device = "cpu") -> Policy:
         index, method = self._find(task, device)
@@ -152,15 +154,35 @@ class Run:
             replace(self.folder / WEIGHTS, method.save)
         return released
 
-    def save_settings(self) -> None:
+    def discard_unfinished(self) -> list[str]:
+        """Forget the tasks not yet learned, so that others can take their place. Returns their names."""
+        with sole_writer(self.folder):
+            run = self.as_trained(self.folder)
+            method, results = run.model(), run.results()
+            if not (count := int(method.learned)):
+                raise UserError(f"{self.folder} has learned no task. Start again in a new folder.")
+            names = [task.name for task in run.tasks[count:]]
+            # In this order, a crash leaves a run whose unfinished tasks merely start again.
+            with writing(self.folder):
+                for task in range(count, len(run.tasks)):
+                    (self.folder / checkpoint_name(task)).unlink(missing_ok=True)
+            method.keep_tasks(count)
+            replace(self.folder / WEIGHTS, method.save)
+            results["data_returns"] = {task.name: task.data_return for task in run.tasks[:count]}
+            write_json(self.folder / RESULTS, results)
+            config = load_config(without_tasks(run.config.model_dump(mode="json"), names))
+            Run(self.folder, config, run.tasks[:count], run.capacity).save_settings(names)
+        return names
+
+    def save_settings(self, dropped: Sequence[str] = ()) -> None:
         """Write run.json, which makes the folder a run, and bring config.json up to date."""
         settings: dict[str, Any] = self.config.model_dump(mode="json")
         editable = settings
         if (self.folder / CONFIG).exists():
             with reading_json(self.folder / CONFIG) as edited:
-                editable = _with_edits(settings, edited)
+                editable = _with_edits(settings, without_tasks(edited, dropped))
         tasks = [task.model_dump(mode="json") for task in self.tasks]
-        manifest = {"format": FORMAT, "maskedrl": __version__, "planned": self.planned, "tasks": tasks}
+        manifest = {"format": FORMAT, "maskedrl": __version__, "capacity": self.capacity, "tasks": tasks}
         write_json(self.folder / MANIFEST, manifest | {"settings": settings})
         write_json(self.folder / CONFIG, editable)
 

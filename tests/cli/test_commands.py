@@ -51,6 +51,7 @@ def test_collect_train_eval(run, tmp_path):
     assert json.loads(run("eval", "run", "--json")) == {"hopper": score}
     assert "seed was 3 and is 0" in run("train", "a.toml", "--out", "run", status=2)
     assert "nothing to do" in run("train", "a.toml", "--out", "run", "--episodes", "2", "--seed", "3")
+    assert "no unfinished task" in run("discard", "run")
     assert "hopper gave up" in run("release", "run", "--task", "hopper", "--fraction", "0.5")
     assert "Did you mean 'hopper'" in run("release", "run", "--task", "hoper", "--fraction", "1", status=2)
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import maskedrl
 from maskedrl.errors import UserError
 from maskedrl.training import METHODS, Actor, Config, Method, Phase, Run, evaluation
+from tests.runs import actions
 
 
 def weights(run):
@@ -18,12 +19,6 @@ def weights(run):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
-
-
-def actions(run, task):
-    policy = maskedrl.load_policy(run, task=task)
-    policy.reset(seed=5)
-    return policy.act(np.random.default_rng(0).normal(size=(7, policy.task.obs_dim))).tobytes()
 
 
 def test_later_tasks_leave_earlier_ones_bit_identical(tiny, tmp_path, monkeypatch):

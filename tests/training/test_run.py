@@ -8,10 +8,7 @@ import torch
 import maskedrl
 from maskedrl.errors import UserError
 from maskedrl.training import METHODS, Run
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from tests.runs import contents
 
 
 @pytest.fixture
@@ -25,7 +22,7 @@ def edit(path, **changes):
 
 def test_the_folder(trained):
     files = ["config.json", "metrics.jsonl", "results.json", "run.json", "weights.safetensors"]
-    assert sorted(name for name in contents(trained) if not name.startswith(".")) == files
+    assert sorted(path.name for path in trained.glob("[!.]*")) == files
     assert len({path.stat().st_mode for path in trained.iterdir()}) == 1
     config = json.loads((trained / "config.json").read_text())
     assert (config["method"], config["steps"], config["discount"]) == ("vqcd", 10, 0.99)
