@@ -27,6 +27,7 @@ def adopt(module: nn.Module, num_tasks: int, cls: type[TaskModule] | None = None
     if not isinstance(module, TaskModule):
         module.__class__ = cls or host_class(cast(type, type(module)))
     assert isinstance(module, TaskModule)
+    Registry.adoptions += 1
     if "_task_slots" not in vars(module):
         Registry.hosts[id(module)] = module
         vars(module).update(_parameters=Tensors(module._parameters), _buffers=Tensors(module._buffers))

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from maskedrl.errors import UserError
 from maskedrl.masks import pack_values
-from maskedrl.nn.optimizers import hold_newest, keep_state
+from maskedrl.nn.optimizers import held_ids, hold_newest, keep_state
 from maskedrl.nn.stores import Seed, Store, can_split, check_seed, deal, live_entries, stores
 from maskedrl.nn.tasks import check_task, count_tasks, hosts, unwrap
 
@@ -94,7 +94,7 @@ def add_task(
             "parts of the model hold different numbers of tasks; call add_task on the smaller ones"
         )
     if optimizer is not None:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        held = held_ids(optimizer)
         if not any(id(store.values(other)) in held for store in found for other in store.tasks):
             raise UserError(
                 "the optimizer holds no task's parameters of this model; pass the one that trains it"

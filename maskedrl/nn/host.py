@@ -55,6 +55,14 @@ class Registry:
     replaced: ClassVar["WeakValueDictionary[int, Tensor]"] = WeakValueDictionary()
     # Goes up whenever the answer to "whose parameter is this, and is it active?" may have changed.
     changes = 0
+    # Goes up whenever a stock parameter may have become a TaskModule's.
+    adoptions = 0
+
+    @classmethod
+    def live(cls) -> list["TaskModule"]:
+        """The hosts that are built: a traceback, or another thread, may hold half of one."""
+        found = (reference() for reference in cls.hosts.valuerefs())
+        return [host for host in found if host is not None and "_task_slots" in vars(host)]
 
 
 class Tensors(dict[str, Any]):

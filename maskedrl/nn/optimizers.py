@@ -26,10 +26,12 @@ class _Survey:
 
 
 _SURVEYS: "WeakKeyDictionary[Optimizer, _Survey]" = WeakKeyDictionary()
+# Whether each optimiser held any parameter of a converted model, and the stamp of that finding.
+_CONCERNED: "WeakKeyDictionary[Optimizer, tuple[tuple[int, int], bool]]" = WeakKeyDictionary()
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not Registry.hosts:
+    if torch.compiler.is_compiling() or not Registry.hosts or not _is_concerned(optimizer):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -47,8 +49,26 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return ((args[0], guarded, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": guarded})
 
 
+def _count(optimizer: Optimizer) -> int:
+    return sum(len(group["params"]) for group in optimizer.param_groups)
+
+
+def held_ids(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _is_concerned(optimizer: Optimizer) -> bool:
+    stamp = Registry.adoptions, _count(optimizer)
+    last, concerned = _CONCERNED.get(optimizer, (None, False))
+    if last != stamp:
+        ours = {id(tensor) for host in Registry.live() for tensor in host._parameters.values()}
+        concerned = not held_ids(optimizer).isdisjoint([*ours, *Registry.replaced])
+        _CONCERNED[optimizer] = stamp, concerned
+    return concerned
+
+
 def _guard(optimizer: Optimizer) -> _Survey:
-    stamp = Registry.changes, sum(len(group["params"]) for group in optimizer.param_groups)
+    stamp = Registry.changes, _count(optimizer)
     survey = last = _SURVEYS.get(optimizer)
     if survey is None or survey.stamp != stamp:
         survey = _SURVEYS[optimizer] = _survey(optimizer, stamp)
@@ -75,7 +95,7 @@ def _guard(optimizer: Optimizer) -> _Survey:
 
 
 def _survey(optimizer: Optimizer, stamp: tuple[int, int]) -> _Survey:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    held = held_ids(optimizer)
     if not held.isdisjoint(Registry.replaced):
         raise UserError(
             f"this {type(optimizer).__name__} was made before convert, and holds parameters that the model "
@@ -83,7 +103,7 @@ def _survey(optimizer: Optimizer, stamp: tuple[int, int]) -> _Survey:
         )
     survey = _Survey(stamp)
     marks = []
-    for host in list(Registry.hosts.values()):
+    for host in Registry.live():
         label = type(host).__name__
         frozen = [(f"{label}.{name}", host._parameters.get(name)) for name in host._shared_frozen]
         survey.frozen += [

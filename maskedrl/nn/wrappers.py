@@ -118,11 +118,13 @@ def _on_wrap(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
             and module.running_mean is replaced.running_mean
         ):
             _take_over(module, replaced)
+    if not isinstance(wrapper, AveragedModel | nn.parallel.DistributedDataParallel):
+        return
     if name != "module" or module is None or not (slots := _all_slots(module)):
         return
     if isinstance(wrapper, AveragedModel):
         vars(wrapper)["update_parameters"] = _TaskAverage(wrapper, module)
-    elif isinstance(wrapper, nn.parallel.DistributedDataParallel):
+    else:
         wrapper.register_forward_pre_hook(partial(_check_unchanged, slots, _revision(slots)))
 
 

@@ -159,3 +159,21 @@ def test_two_ranks_stay_equal_across_switches(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
     torch.testing.assert_close(torch.load(tmp_path / "0.pt"), torch.load(tmp_path / "1.pt"), atol=0, rtol=0)
+
+
+def test_another_models_optimiser_is_left_alone_until_that_model_is_converted():
+    class Echo(torch.optim.SGD):
+        def step(self, closure):
+            return closure
+
+    converted, stock = maskedrl.convert(mlp(), 2), mlp()
+    with pytest.raises(UserError) as half_built:  # its traceback keeps the layer alive
+        maskedrl.nn.MaskedLinear(4, 4, num_tasks=0)
+    optimizer = Echo(stock.parameters())
+    for task in range(2):
+        maskedrl.set_task(converted, task)
+        assert optimizer.step(print) is print
+    del half_built
+    maskedrl.convert(stock, 2)
+    with pytest.raises(UserError, match="before convert"):
+        optimizer.step(None)
