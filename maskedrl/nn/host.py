@@ -12,7 +12,6 @@ They sit on the module itself, because children would be called by containers su
 """
 
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -26,6 +25,7 @@ from torch.compiler import is_dynamo_compiling
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout
+from maskedrl.nn.switches import Switch, check_recomputation, record_switch
 from maskedrl.nn.weight import DenseWeight, Source
 from maskedrl.ops import expand
 
@@ -89,7 +89,7 @@ class TaskModule(nn.Module):
         "_task_prefix",
         "_task_aliases",
         "_earlier_versions",
-        "_switched_at",
+        "_task_switches",
         "_trains_jointly",
     )
     _task_count: int
@@ -105,8 +105,7 @@ class TaskModule(nn.Module):
     # make torch.compile start again for each task.
     _task_aliases: dict[str, Any]
     _earlier_versions: dict[str, list[tuple[Tensor, int]]]
-    # The thread that last changed the task, and how many autograd nodes it had made by then.
-    _switched_at: tuple[int, int] | None = None
+    _task_switches: tuple[Switch, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         host = object.__new__(cls)
@@ -150,8 +149,8 @@ class TaskModule(nn.Module):
 
     def _task_tensor(self, name: str) -> Any:
         tensor = self._task_aliases[name]
-        if not is_dynamo_compiling() and self._switched_at and _current_graph_task_id() != -1:
-            _check_recomputation(*self._switched_at, tensor)
+        if not is_dynamo_compiling() and self._task_switches and _current_graph_task_id() != -1:
+            check_recomputation(self._task_switches, self._active_task, tensor)
         return tensor
 
     def _task_weight(self, name: str) -> Tensor:
@@ -209,8 +208,8 @@ class TaskModule(nn.Module):
 
     def _switch_task(self, task: int, jointly: bool) -> None:
         if task != self._active_task:
-            switched = threading.get_ident(), torch.autograd._get_sequence_nr()
-            self.__dict__.update(_active_task=task, _task_prefix=f"task{task}_", _switched_at=switched)
+            switches = record_switch(self._task_switches, self._active_task)
+            self.__dict__.update(_active_task=task, _task_prefix=f"task{task}_", _task_switches=switches)
         self.__dict__["_trains_jointly"] = jointly
         self._bind_task()
         for name in () if jointly else self._task_slots:
@@ -293,7 +292,7 @@ class TaskModule(nn.Module):
         self._bind_task()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {**self.__getstate__(), "_switched_at": None}
+        state = {**self.__getstate__(), "_task_switches": ()}
         return _new_host, (self._stock_class if "_generated" in vars(type(self)) else type(self),), state
 
     def extra_repr(self) -> str:
@@ -332,15 +331,3 @@ def _new_host(cls: Any) -> TaskModule:
 def _is_stock_forward(frame: Any) -> bool:
     """PyTorch's layers only read weights, and a tensor subclass would cost Transformers their fast path."""
     return frame.f_code.co_name == "forward" and frame.f_globals.get("__package__") == "torch.nn.modules"
-
-
-def _check_recomputation(thread: int, nodes_at_switch: int, tensor: Tensor | None) -> None:
-    """A read during backward is activation checkpointing, which must find the forward pass's task."""
-    node = torch._C._current_autograd_node()
-    # Each thread numbers its own nodes; an accelerator's backward pass runs on a thread of the engine's.
-    comparable = thread == threading.get_ident() or (tensor is not None and not tensor.is_cpu)
-    if comparable and node is not None and node._sequence_nr() < nodes_at_switch:
-        raise UserError(
-            "set_task was called between a checkpointed forward pass and its backward pass, which would "
-            "recompute with another task's weights; call backward() before set_task"
-        )

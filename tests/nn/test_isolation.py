@@ -186,6 +186,18 @@ def test_checkpointing_works_across_switches_and_refuses_one_before_backward(mod
         loss.backward()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_task_may_consult_another_before_backward(model, reentrant):
+    x, own = torch.randn(8, 12, requires_grad=True), maskedrl.task_parameters(model, 1)
+    for _ in range(40):  # more switches than are remembered
+        outputs(model, 0), outputs(model, 1)
+    expected = torch.autograd.grad(model(x).square().sum(), own)
+    loss = checkpoint(model, x, use_reentrant=reentrant).square().sum()
+    outputs(model, 0), outputs(model, 1)
+    loss.backward()
+    assert all(map(torch.equal, (parameter.grad for parameter in own), expected))
+
+
 def test_checkpointing_works_on_another_thread_than_the_switch(model):
     maskedrl.set_task(model, 1)
     x = torch.randn(8, 12)
