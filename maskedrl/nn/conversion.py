@@ -39,6 +39,12 @@ class _Entry:
         return isinstance(self.tensor, nn.Parameter) and self.tensor.requires_grad
 
     @property
+    def was_shared(self) -> bool:
+        return any(
+            isinstance(host, TaskModule) and name in host._shared_by_name for host, name in self.places
+        )
+
+    @property
     def layers(self) -> list[nn.Module]:
         """The modules that use the tensor as a weight matrix or kernel."""
         if not (self.trainable and self.tensor.dim() >= 2 and self.tensor.is_floating_point()):
@@ -94,11 +100,12 @@ def convert(
         )
     while entries:  # dropping each dense tensor as soon as it is packed
         entry = entries.pop(0)
-        if entry.fate == "shared":
-            continue
         slot = _slot(entry, shares, pretrained, read_earlier) if entry.fate == "masked" else None
         places = [(adopt(module, num_tasks, MASKED.get(type(module))), name) for module, name in entry.places]
-        if entry.fate == "frozen":
+        if entry.fate == "shared":
+            for host, name in places:
+                host._shared_by_name += (name,)
+        elif entry.fate == "frozen":
             entry.tensor.requires_grad_(False).grad = None
             for host, name in places:
                 host._shared_frozen += (name,)
@@ -209,10 +216,10 @@ def _decide(
         is_embedding = entry.trainable and any(
             isinstance(module, nn.Embedding | nn.EmbeddingBag) for module, _ in entry.places
         )
-        if entry in to_share:
-            entry.fate = "shared"
-        elif entry in to_copy:
+        if entry in to_copy:
             entry.fate = "whole"
+        elif entry in to_share or entry.was_shared:
+            entry.fate = "shared"
         elif entry in to_mask and not (pretrained and is_embedding and include is None):
             entry.fate = "masked"
         elif isinstance(entry.tensor, nn.Parameter) and (

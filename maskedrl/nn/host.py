@@ -85,6 +85,7 @@ class TaskModule(nn.Module):
         "_task_count",
         "_task_slots",
         "_shared_frozen",
+        "_shared_by_name",
         "_active_task",
         "_task_prefix",
         "_task_aliases",
@@ -97,6 +98,8 @@ class TaskModule(nn.Module):
     _task_slots: dict[str, Slot] = {}  # noqa: RUF012 (replaced on adoption, never changed in place)
     # Parameters that all tasks share because they are frozen.
     _shared_frozen: tuple[str, ...] = ()
+    # Tensors that the user chose to share, which a later conversion must not split.
+    _shared_by_name: tuple[str, ...] = ()
     _active_task: int
     # Whether the other tasks may have gradients too.
     _trains_jointly = False

@@ -188,3 +188,12 @@ def test_an_optimiser_made_before_conversion_raises():
 def test_a_stock_model_has_no_tasks():
     with pytest.raises(UserError, match="convert"):
         maskedrl.set_task(mlp(), 0)
+
+
+def test_converting_again_takes_in_a_new_module_and_leaves_shared_ones():
+    model = maskedrl.convert(mlp(), 2, shared="0")
+    before = [outputs(model, task) for task in range(2)]
+    maskedrl.convert(model.append(nn.Linear(4, 4)), 2)
+    assert [kinds(model)[name] for name in ("0.weight", "4.weight")] == ["shared, can forget", "masked"]
+    assert all(torch.equal(outputs(model[:4], task), before[task]) for task in range(2))
+    assert type(maskedrl.export(model)[0]) is nn.Linear
