@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.nn.adoption import disown
-from maskedrl.nn.host import like
+from maskedrl.nn.host import TaskModule, like
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, check_task, hosts, unwrap
 
@@ -17,11 +17,22 @@ def export(model: nn.Module, task: int | None = None) -> nn.Module:
     """A copy of `model` in stock layers, with the weights of `task` (default: the active one)."""
     model = unwrap(model)
     task = active_task(model) if task is None else check_task(model, task)
+    for host in hosts(model):
+        _check_stock_class(host)
     plain = copy.deepcopy(model, _copy_memo(model))
     dense = {store.slot: like(store.values(task), store.dense(task)) for store in stores(plain)}
     for host in hosts(plain):
         disown(host, {name: dense[slot] for name, slot in host._task_slots.items()})
     return plain
+
+
+def _check_stock_class(host: TaskModule) -> None:
+    masked: Any = next(cls for cls in type(host).__mro__ if "_stock_class" in vars(cls))
+    if type(host).forward is not masked.forward:
+        raise UserError(
+            f"{type(host).__name__} has a forward of its own, which an export to {host._stock_class.__name__} "
+            "would lose; subclass the stock layer and convert that"
+        )
 
 
 def _copy_memo(model: nn.Module) -> dict[int, Any]:

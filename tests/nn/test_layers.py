@@ -180,3 +180,12 @@ def test_bad_arguments_raise(arguments):
 def test_an_unknown_task_raises(task):
     with pytest.raises(UserError, match="tasks 0 to 2"):
         maskedrl.set_task(MaskedLinear(4, 4, num_tasks=3), task)
+
+
+def test_a_subclass_with_its_own_forward_is_not_exported_as_something_else():
+    class Doubled(MaskedLinear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    with pytest.raises(UserError, match="forward of its own"):
+        maskedrl.export(Doubled(4, 4, num_tasks=2))
