@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -272,8 +272,16 @@ class TaskModule(nn.Module):
         ]
         return [key for key in keys if key in self._parameters or key in self._buffers]
 
+    def _mask_keys(self) -> list[str]:
+        packed = [name for name, slot in self._task_slots.items() if slot.layout]
+        return [f"task{task}_{name}_bits" for name in packed for task in range(self._task_count)]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        masks = {key: self._buffers[key] for key in self._mask_keys()}
         super()._apply(fn, recurse)
+        for key, bits in masks.items():  # Module.type casts integers too
+            if (moved := self._stored_tensor(key)).dtype != torch.int64:
+                self._buffers[key] = cast(Tensor, bits).to(moved.device)
         self._bind_task()
         return self
 

@@ -177,3 +177,9 @@ def test_another_models_optimiser_is_left_alone_until_that_model_is_converted():
     maskedrl.convert(stock, 2)
     with pytest.raises(UserError, match="before convert"):
         optimizer.step(None)
+
+
+def test_a_cast_of_every_tensor_spares_the_masks():
+    model = maskedrl.convert(mlp(), 2)
+    before = outputs(model, 1)
+    assert torch.equal(outputs(model.type(torch.DoubleTensor).type(torch.float32), 1), before)
