@@ -6,6 +6,7 @@ torch.distributed's object collectives are avoided because they unpickle.
 
 import atexit
 import os
+import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -78,8 +79,10 @@ class Ranks:
 
     def describe(self, error: BaseException | None) -> Failure:
         """`error`, in a form that can be sent."""
-        if error is None or isinstance(error, KeyboardInterrupt):
-            return error and getattr(error, "signal", 2)
+        if error is None:
+            return None
+        if isinstance(error, KeyboardInterrupt):
+            return error.signal if isinstance(error, Stopped) else signal.SIGINT
         if isinstance(error, Relayed):
             return str(error)
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
