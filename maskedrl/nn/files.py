@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
-from maskedrl.masks import Layout, pack_bits, unpack_bits
 from maskedrl.nn.archive import read_archive, write_archive
+from maskedrl.nn.packings import is_packing
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, count_tasks, set_task, unwrap
 
@@ -80,14 +79,6 @@ def _state_misfit(model: nn.Module, tasks: int, state: dict[str, Tensor]) -> str
         if state[key].shape != shapes[key] and key not in layouts:
             return f"{key} has shape {tuple(state[key].shape)} there and {tuple(shapes[key])} here"
     for key, layout in layouts.items():
-        if not _is_packing(state[key], state[f"{key}_bits"], layout):
+        if not is_packing(state[key], state[f"{key}_bits"], layout):
             return f"{key} and its mask are no packing of a weight of shape {layout.shape}"
     return None
-
-
-def _is_packing(values: Tensor, bits: Tensor, layout: Layout) -> bool:
-    """The kernels trust that each bit has an input channel and a value."""
-    if values.dim() != 1 or bits.dtype != torch.int64:
-        return False
-    mask = unpack_bits(bits, layout)
-    return int(mask.count_nonzero()) <= len(values) and torch.equal(pack_bits(mask, layout), bits)

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from typing import Any, ClassVar, Self, cast
 from weakref import WeakValueDictionary
 
@@ -25,6 +26,7 @@ from torch.compiler import is_dynamo_compiling
 
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout
+from maskedrl.nn.packings import can_load
 from maskedrl.nn.switches import Switch, check_recomputation, record_switch
 from maskedrl.nn.weight import DenseWeight, Source
 from maskedrl.ops import expand
@@ -289,6 +291,9 @@ class TaskModule(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         """Take on the saved number of tasks and sizes of masks, which `add_task` and `release` change."""
+        if problem := self._load_misfit(state_dict, prefix):
+            args[-1].append(problem)  # the error messages, which raise even if strict=False
+            return
         while any(f"{prefix}task{self._task_count}_{name}" in state_dict for name in self._task_slots):
             self._append_task()
         for name, slot in self._task_slots.items():
@@ -301,6 +306,25 @@ class TaskModule(nn.Module):
         local_metadata = {"version": self._version, **local_metadata}
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
         self._bind_task()
+
+    def _load_misfit(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        for name, slot in self._task_slots.items():
+            if prefix + name in state_dict and f"{prefix}task0_{name}" not in state_dict:
+                return f"{prefix}{name} is a stock model's and would be ignored; load it before converting"
+            for task in count() if slot.layout else ():
+                keys = f"task{task}_{name}", f"task{task}_{name}_bits"
+                if task >= self._task_count and prefix + keys[0] not in state_dict:
+                    break
+                known = f"task{min(task, self._task_count - 1)}_{name}"
+                old = self._stored_tensor(known), self._stored_tensor(f"{known}_bits")
+                values, bits = (
+                    state_dict.get(prefix + key, kept) for key, kept in zip(keys, old, strict=True)
+                )
+                if not can_load(values, bits, *old, cast(Layout, slot.layout)):
+                    return (
+                        f"{prefix}{keys[0]} and its int64 mask do not fit; they were cast, or another model's"
+                    )
+        return None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {**self.__getstate__(), "_task_switches": ()}

@@ -93,3 +93,21 @@ def test_a_plain_state_dict_carries_added_tasks_and_released_masks(assign):
     maskedrl.add_task(model)
     twin.load_state_dict(dict(model.state_dict()), assign=assign)
     assert all(torch.equal(outputs(twin, task), outputs(model, task)) for task in range(3))
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (lambda layer: {key: value.half() for key, value in layer.state_dict().items()}, "int64"),
+        (lambda layer: maskedrl.convert(nn.Linear(12, 5, bias=False), 3).state_dict(), "another model's"),
+        (lambda layer: {"task1_weight": torch.ones(3)}, "do not fit"),
+        (lambda layer: nn.Linear(12, 4).state_dict(), "before converting"),
+    ],
+)
+def test_a_state_dict_that_does_not_fit_raises_and_spares_the_layer(state, message):
+    layer = maskedrl.convert(nn.Linear(12, 4), 2)
+    before = outputs(layer, 1)
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state(layer), strict=False)
+    assert torch.equal(outputs(layer, 1), before)
+    assert maskedrl.count_tasks(layer) == 2
