@@ -71,8 +71,9 @@ def release(
             largest = max(largest, float(sizes[count - 1]))
             dense = values.new_zeros(mask.numel()).index_put_((where,), values.detach()[: len(where)])
             mask.view(-1)[where[order[:count]]] = False
-            keep_state(values, order[count:].sort().values)
+            kept = torch.zeros_like(values, dtype=torch.bool).index_fill_(0, order[count:], True)
             store.replace(task, dense.view(mask.shape), mask)
+            keep_state(store, task, kept)
     return Released(task, taken, owned, largest)
 
 

@@ -47,6 +47,8 @@ class Slot:
     revision: int = 0
     # The newest task and its tensor, for the other modules of a tie to pick up.
     newest: tuple[int, Tensor | None] | None = field(default=None, repr=False)
+    # By task, which values each `release` kept, for optimisers that take their first step afterwards.
+    cuts: dict[int, list[Tensor]] = field(default_factory=dict, repr=False)
 
 
 class Registry:

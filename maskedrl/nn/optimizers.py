@@ -115,6 +115,8 @@ def _survey(optimizer: Optimizer, stamp: tuple[int, int]) -> _Survey:
             own = {
                 task: entry for task, entry in enumerate(entries) if entry is not None and id(entry) in held
             }
+            for task in own.keys() & slot.cuts.keys():
+                _cut_state(optimizer, own[task], slot.cuts[task])
             jointly = host._trains_jointly and not isinstance(optimizer, LBFGS)
             survey.idle += [
                 (None if jointly else f"{label}.task{task}_{name}", entry)
@@ -173,12 +175,19 @@ def hold_newest(optimizer: Optimizer, store: Store) -> None:
             return
 
 
-def keep_state(parameter: Tensor, kept: Tensor) -> None:
-    """Cut every optimiser's moments for `parameter` down to the entries at the indices `kept`."""
+def keep_state(store: Store, task: int, kept: Tensor) -> None:
+    """Cut optimisers' moments down to the values that `task` has just `kept`, a bool for each old one."""
+    earlier = store.slot.cuts.get(task, [])
+    cuts = store.slot.cuts[task] = [cut for cut in earlier if len(cut) > len(kept)] + [kept.cpu()]
     for optimizer in list(_SURVEYS):
-        state = optimizer.state.get(parameter, {})
+        _cut_state(optimizer, store.values(task), cuts)
+
+
+def _cut_state(optimizer: Optimizer, parameter: Tensor, cuts: list[Tensor]) -> None:
+    state = optimizer.state.get(parameter, {})
+    for kept in cuts:
         for key, value in state.items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
+            if isinstance(value, Tensor) and value.shape == kept.shape != parameter.shape:
                 state[key] = value[kept.to(value.device)]
 
 

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn, optim
@@ -113,3 +115,19 @@ def test_bad_arguments_raise_and_change_nothing(call):
         call(model)
     assert maskedrl.count_tasks(model) == 2
     assert torch.equal(outputs(model, 0), before)
+
+
+@pytest.mark.parametrize("make", [MaskedAdam, optim.AdamW])
+def test_a_restored_optimiser_follows_releases_made_before_its_first_step(make):
+    model = maskedrl.convert(mlp(), 2)
+    optimizer = make(model.parameters())
+    fit(model, optimizer)
+    twin = copy.deepcopy(model)
+    restored = make(twin.parameters())
+    restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for module, used in ((model, optimizer), (twin, restored)):
+        for fraction in (0.3, 0.5):
+            maskedrl.release(module, 0, fraction=fraction)
+        torch.manual_seed(0)
+        fit(module, used)
+    assert torch.equal(outputs(twin, 0), outputs(model, 0))
