@@ -1,6 +1,7 @@
 """More tasks than planned (VQ-CD, appendix B.4): free a task's smallest weights, and add tasks."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -78,13 +79,16 @@ def release(
 
 
 def add_task(
-    model: nn.Module, density: float | None = None, optimizer: Optimizer | None = None, seed: Seed = 0
+    model: nn.Module,
+    density: float | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    seed: Seed = 0,
 ) -> int:
     """Add a task that owns the fraction `density` of each weight, and return its number for set_task.
 
     It takes free positions first. Any more overlap other tasks' positions, with values of its own, after
     which `assemble` no longer applies. The default density is that of the tasks planned or, if less is free,
-    all that is. `optimizer` gains the new parameters.
+    all that is. `optimizer`, or each of a list, gains the new parameters.
     """
     model, seed = unwrap(model), check_seed(seed)
     task, found = count_tasks(model), stores(model)
@@ -94,8 +98,8 @@ def add_task(
         raise UserError(
             "parts of the model hold different numbers of tasks; call add_task on the smaller ones"
         )
-    if optimizer is not None:
-        held = held_ids(optimizer)
+    optimizers = optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]
+    for held in map(held_ids, optimizers):
         if not any(id(store.values(other)) in held for store in found for other in store.tasks):
             raise UserError(
                 "the optimizer holds no task's parameters of this model; pass the one that trains it"
@@ -108,8 +112,9 @@ def add_task(
             # The length of the task before, where they differ by rounding, lets both use one compilation.
             length = len(store.values(task - 1))
             store.replace(task, _new_weight(store, mask), mask, length if length - mask.sum() == 1 else 0)
-        if optimizer is not None and isinstance(store.values(task), nn.Parameter):
-            hold_newest(optimizer, store)
+        if isinstance(store.values(task), nn.Parameter):
+            for each in optimizers:
+                hold_newest(each, store)
     return task
 
 

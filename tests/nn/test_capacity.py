@@ -131,3 +131,12 @@ def test_a_restored_optimiser_follows_releases_made_before_its_first_step(make):
         torch.manual_seed(0)
         fit(module, used)
     assert torch.equal(outputs(twin, 0), outputs(model, 0))
+
+
+def test_several_optimisers_each_gain_their_part_of_a_new_task():
+    model = maskedrl.convert(mlp(), 2)
+    parts = model[:3], model[3]
+    optimizers = [optim.AdamW(part.parameters()) for part in parts]
+    maskedrl.add_task(model, optimizer=optimizers)
+    for part, optimizer in zip(parts, optimizers, strict=True):
+        assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, part.parameters()))
