@@ -343,7 +343,12 @@ def copy_of(tensor: Tensor | None) -> Any:
 
 def like(template: Tensor | None, data: Tensor) -> Tensor:
     """`data` as a parameter, if `template` is one."""
-    return nn.Parameter(data, template.requires_grad) if isinstance(template, nn.Parameter) else data
+    if not isinstance(template, nn.Parameter):
+        return data
+    parameter = nn.Parameter(data, template.requires_grad)
+    if type(template) is nn.Parameter:  # with its tags, such as Mamba's `_no_weight_decay`
+        vars(parameter).update(vars(template))
+    return parameter
 
 
 def resize(parameter: Tensor, data: Tensor) -> None:

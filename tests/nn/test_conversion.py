@@ -197,3 +197,11 @@ def test_converting_again_takes_in_a_new_module_and_leaves_shared_ones():
     assert [kinds(model)[name] for name in ("0.weight", "4.weight")] == ["shared, can forget", "masked"]
     assert all(torch.equal(outputs(model[:4], task), before[task]) for task in range(2))
     assert type(maskedrl.export(model)[0]) is nn.Linear
+
+
+def test_tags_on_a_parameter_reach_every_task():
+    layer = nn.Linear(4, 4)
+    layer.bias._no_weight_decay = True
+    maskedrl.add_task(maskedrl.convert(layer, 2))
+    tagged = [name for name, parameter in layer.named_parameters() if hasattr(parameter, "_no_weight_decay")]
+    assert tagged == ["task0_bias", "task1_bias", "task2_bias"]
