@@ -151,8 +151,7 @@ class TaskModule(nn.Module):
             super().register_buffer(name, tensor, persistent)
 
     def _stored_tensor(self, key: str) -> Any:
-        parameter = self._parameters.get(key)
-        return self._buffers[key] if parameter is None else parameter
+        return self._parameters[key] if key in self._parameters else self._buffers[key]
 
     def _task_tensor(self, name: str) -> Any:
         tensor = self._task_aliases[name]

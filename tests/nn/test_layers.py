@@ -189,3 +189,11 @@ def test_a_subclass_with_its_own_forward_is_not_exported_as_something_else():
 
     with pytest.raises(UserError, match="forward of its own"):
         maskedrl.export(Doubled(4, 4, num_tasks=2))
+
+
+def test_one_task_can_drop_its_bias():
+    layer = MaskedLinear(4, 4, num_tasks=2)
+    layer.bias = None
+    for task in (1, 0):
+        maskedrl.set_task(layer, task)
+        assert bool(layer(torch.zeros(4)).any()) == (task == 1)
