@@ -327,6 +327,9 @@ class TaskModule(nn.Module):
                     )
         return None
 
+    def _replicate_for_data_parallel(self) -> Self:
+        raise UserError("nn.DataParallel cannot copy a model's tasks; use DistributedDataParallel")
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {**self.__getstate__(), "_task_switches": ()}
         return _new_host, (self._stock_class if "_generated" in vars(type(self)) else type(self),), state

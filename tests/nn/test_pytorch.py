@@ -183,3 +183,8 @@ def test_a_cast_of_every_tensor_spares_the_masks():
     model = maskedrl.convert(mlp(), 2)
     before = outputs(model, 1)
     assert torch.equal(outputs(model.type(torch.DoubleTensor).type(torch.float32), 1), before)
+
+
+def test_data_parallel_cannot_replicate_a_layer():
+    with pytest.raises(UserError, match="DistributedDataParallel"):
+        maskedrl.convert(nn.Linear(4, 4), 2)._replicate_for_data_parallel()
