@@ -30,8 +30,8 @@ def _check_stock_class(host: TaskModule) -> None:
     masked: Any = next(cls for cls in type(host).__mro__ if "_stock_class" in vars(cls))
     if type(host).forward is not masked.forward:
         raise UserError(
-            f"{type(host).__name__} has a forward of its own, which an export to {host._stock_class.__name__} "
-            "would lose; subclass the stock layer and convert that"
+            f"{type(host).__name__} has a forward of its own, which an export would lose; "
+            "subclass the stock layer and convert that"
         )
 
 
