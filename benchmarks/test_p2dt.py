@@ -62,11 +62,11 @@ def our_updater(net, penalty, batch):
     return update
 
 
-def stock_updater(net, past, batch, wrap=lambda function: function):
+def stock_updater(net, past, batch, compiled):
     optimizer = torch.optim.AdamW(net.parameters(), fused=True, **ADAM)
     terms = [(net.get_parameter(name), fisher, then) for name, fisher, then in past]
 
-    @wrap
+    @torch.compile(disable=not compiled)
     def losses():
         penalty = sum((fisher * (p - then).square()).sum() for p, fisher, then in terms) / 2
         return action_loss(net(*batch), batch), penalty
@@ -82,22 +82,19 @@ def stock_updater(net, past, batch, wrap=lambda function: function):
     return update
 
 
-@pytest.mark.parametrize("dropout", [0.1, 0.0])
+@pytest.mark.parametrize("case", ["paper", "no_dropout", "compiled"])
 @pytest.mark.parametrize("masked", [False, True], ids=["penalty", "masks"])
-def test_p2dt_update(compare, masked, dropout):
-    net, batch = DecisionTransformer(OBS_DIMS, ACT_DIMS, dropout=dropout, masked=masked), random_batch()
+def test_p2dt_update(compare, masked, case):
+    net = DecisionTransformer(OBS_DIMS, ACT_DIMS, dropout=0 if case == "no_dropout" else 0.1, masked=masked)
     maskedrl.set_task(net, 2)
-    past, penalty = past_tasks(net)
+    batch, (past, penalty) = random_batch(), past_tasks(net)
     stock = times_mask(StockTransformer(net), task_masks(net, 2) if masked else {})
-    name = "mask * weight" if masked else "autograd penalty"
-    ours, baseline = our_updater(net, penalty, batch), stock_updater(stock, past, batch)
+    ours = our_updater(net, penalty, batch)
+    baseline = stock_updater(stock, past, batch, compiled=case == "compiled")
     net.eval(), stock.eval()  # the two sides draw different dropout masks
-    assert_same_losses([ours, baseline])
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_losses([ours, baseline])
     net.train(), stock.train()
-    compare(
-        ours,
-        {f"{name}, SDPA, fused AdamW": baseline},
-        target=(2.2 if masked else 1.5) if dropout else None,
-        rounds=5,
-        turn=0.2,
-    )
+    name = ("mask * weight" if masked else "autograd penalty") + ", SDPA, fused AdamW"
+    target = (2.2 if masked else 1.5) if case == "paper" else None
+    compare(ours, {name + ", compiled" * (case == "compiled"): baseline}, target, turn=0.2)

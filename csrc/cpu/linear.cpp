@@ -8,16 +8,29 @@ namespace {
 constexpr int kColumns = 64, kVectors = kColumns / kLanes;  // across a panel
 constexpr int kRows = 6, kWidth = kLanes == 16 ? 4 : 2;     // a tile's sums take 3/4 of the registers
 
+// Memory that will be needed next. A product fetches it a little at each step, while it keeps the FMAs busy.
+// The address is a number, since it may lie past a tensor's end.
+struct Ahead {
+  std::uintptr_t address;
+  Index bytes;
+
+  Ahead part(Index index, Index parts) const { return {address + bytes * index / parts, bytes / parts}; }
+};
+
 // Calls emit(row, vector, sum) for each entry of matrix (rows, depth) times panel (depth, kVectors).
 template <class Emit>
 __attribute__((noinline)) void multiply(const float* matrix, Index rows, Index depth, const Vec* panel,
-                                        const Emit emit) {
+                                        Ahead first, Ahead second, const Emit emit) {
+  const Index steps = ceil_div(rows, kRows) * (kVectors / kWidth) * depth;
+  const Index first_step = ceil_div(first.bytes, steps), second_step = ceil_div(second.bytes, steps);
   for (Index top = 0; top < rows; top += kRows) {
     const float* row[kRows];
     for (int r = 0; r < kRows; ++r) row[r] = matrix + std::min(top + r, rows - 1) * depth;
     for (int left = 0; left < kVectors; left += kWidth) {
       Vec sums[kRows][kWidth] = {};
       for (Index k = 0; k < depth; ++k) {
+        __builtin_prefetch(reinterpret_cast<const void*>(first.address += first_step), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(second.address += second_step), 0, 2);
 #pragma GCC unroll 6
         for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
@@ -36,12 +49,12 @@ __attribute__((noinline)) void multiply(const float* matrix, Index rows, Index d
 
 // Where a panel's columns lie in a tensor of `channels` channels. A small batch fills it from several tokens.
 struct Columns {
-  Index batch, start[kVectors];
+  Index batch, channels, start[kVectors];
   int lanes[kVectors];
 
   static Index panels(const Tokens& x) { return ceil_div(x.size[0] * ceil_div(x.size[2], kLanes), kVectors); }
 
-  Columns(const Tokens& x, Index channels, Index panel) : batch(x.size[2]) {
+  Columns(const Tokens& x, Index channels, Index panel) : batch(x.size[2]), channels(channels) {
     const Index per_token = ceil_div(batch, kLanes);
     for (int v = 0; v < kVectors; ++v) {
       const Index token = (panel * kVectors + v) / per_token,
@@ -49,6 +62,12 @@ struct Columns {
       lanes[v] = token < x.size[0] ? lanes_left(batch - first) : 0;
       start[v] = lanes[v] ? token * channels * batch + first : 0;
     }
+  }
+
+  // The memory of the panel `later` on. A larger batch's panels are not in one piece, and are left alone.
+  Ahead ahead(const float* tensor, int later) const {
+    const Index bytes = channels * kColumns * sizeof(float);
+    return {std::uintptr_t(tensor + start[0]) + later * bytes, batch <= kColumns ? bytes : 0};
   }
 
   MASKEDRL_INLINE Vec read(const float* tensor, Index channel, int v) const {
@@ -96,10 +115,11 @@ void linear_forward(Isa, const Linear& layer, const float* bias, bool relu, floa
       for (Index c = 0; c < inputs; ++c)
         for (int v = 0; v < kVectors; ++v) panel[c * kVectors + v] = from.read(layer.x.data, c, v);
       const float floor = relu ? 0 : -__builtin_inff();
-      multiply(layer.weight.data, outputs, inputs, panel, [=](Index o, int v, Vec value) {
-        value += bias[o];
-        to.write(y, o, v, value < floor ? splat(floor) : value);
-      });
+      multiply(layer.weight.data, outputs, inputs, panel, from.ahead(layer.x.data, 1), to.ahead(y, 1),
+               [=](Index o, int v, Vec value) {
+                 value += bias[o];
+                 to.write(y, o, v, value < floor ? splat(floor) : value);
+               });
     }
   }
 }
@@ -155,11 +175,13 @@ void linear_backward(Isa, const Linear& layer, const float* dy, const float* rec
           part[blocks * block_size + o] += dbias;
         }
         if (float* const dx = grads.dx)
-          multiply(transposed.floats(), inputs, outputs, panel,
+          multiply(transposed.floats(), inputs, outputs, panel, in.ahead(layer.x.data, 0), in.ahead(dx, 1),
                    [=](Index c, int v, Vec value) { in.write(dx, c, v, value); });
         for (Index block = 0; block < blocks; ++block) {
           fill_transposed(x_panel, layer.x, in, block * kColumns);
           multiply(reinterpret_cast<const float*>(panel), outputs, kColumns, x_panel,
+                   out.ahead(dy, 1).part(block, blocks),
+                   out.ahead(rectified ? rectified : dy, 1).part(block, blocks),
                    [sums = part + block * block_size](Index o, int v, Vec value) {
                      sums[o * kVectors + v] += value;
                    });

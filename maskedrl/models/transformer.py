@@ -37,11 +37,16 @@ class PackedLinear(MaskedLinear):
     def forward(self, input: Tensor, relu: bool = False) -> Tensor:
         if backend_for("linear", input) == REFERENCE:
             y = super().forward(input.mT).mT
-        elif self._spec is None or self.num_tasks == 1:
+        elif self._spec is None or not self._packed_wins(input.shape[2], self._spec.layout.numel):
             return linear(input, self._tensor("weight"), self.bias, relu)
         else:
             y = self._convolve(input, self._spec)
         return y.relu_() if relu else y
+
+    def _packed_wins(self, batch: int, weights: int) -> bool:
+        """Against the dense kernel. The packed ones read batches of these sizes in place, and copy others."""
+        limit = 0.4 if batch == 64 or batch >= 96 else 0.15
+        return self._task_tensor("weight").shape[0] < limit * weights
 
 
 class Norm(nn.LayerNorm):

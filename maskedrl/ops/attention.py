@@ -132,7 +132,9 @@ class _Attention(torch.autograd.Function):
         heads, first, step, threshold, backend = ctx.arguments
         options, needed = (valid, heads, first, step, seed, threshold), ctx.needs_input_grad[:3]
         if needs_reference(dy):
-            grads = reference_grads(lambda *x: _reference(*x, *options), dy, (query, pairs, prompt), needed)
+            grads = reference_grads(
+                lambda q, kv, p: _reference(q, kv, p, *options), dy, (query, pairs, prompt), needed
+            )
         else:
             outputs = _backward(backend, in_order(dy), query, pairs, prompt, *options)
             grads = [grad if need else None for grad, need in zip(outputs, needed, strict=True)]

@@ -124,7 +124,7 @@ def _adam(size: int, draw: Inputs) -> list[Tensor]:
     for positions in (None, torch.arange(0, size, 3, device=draw.device)):
         kept = size if positions is None else len(positions)
         step = torch.tensor(3, device=draw.device)
-        state = draw(kept), draw(kept).square(), None, draw(kept)
+        state = draw(kept), draw(kept).square() + 1, None, draw(kept)
         penalty = (draw(size).abs(), draw(size)) if positions is None else ()
         slots.append(Slot(draw(size), draw(size), positions, step, *state, *penalty))
     for _ in range(2):

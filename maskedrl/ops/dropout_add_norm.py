@@ -46,7 +46,7 @@ def _layer_norm(stream: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Ten
 
 
 def _readable(backend: str, x: Tensor | None) -> Tensor | None:
-    return in_order(x) if backend == "cpu" or x is None else x.resolve_neg()
+    return x.resolve_neg() if backend == "triton" and x is not None else in_order(x)
 
 
 _OPTIONS = "float eps, Tensor? seed, int threshold"

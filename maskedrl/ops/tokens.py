@@ -13,7 +13,7 @@ LEAST_BATCH = 8
 def backend_for(operator: str, x: Tensor, *others: Tensor | None) -> str:
     """The back end that runs `operator` on the activation `x` and these other float tensors."""
     backend = select(operator, x.device)
-    if backend not in ("cpu", OPERATORS[operator]) or x.dtype == torch.float64 or not x.numel():
+    if backend == "triton" != OPERATORS[operator] or x.dtype == torch.float64 or not x.numel():
         return REFERENCE
     if backend == "cpu" and (
         x.shape[2] < LEAST_BATCH

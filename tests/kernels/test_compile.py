@@ -11,6 +11,7 @@ import triton.language as tl
 from maskedrl.kernels import device as kernel_device
 from maskedrl.kernels import tiles
 from maskedrl.masks import Layout
+from maskedrl.models.transformer import DecisionTransformer
 from maskedrl.models.unet import TemporalUNet
 from maskedrl.ops import ConvSpec, check, expand, group_norm_mish, packed_conv1d, packed_linear
 from tests.kernels.offline import CARDS, compiling_for, resources
@@ -71,6 +72,16 @@ def test_other_kernels_and_stock_strides(architecture, fp32_precision):
         values, bits = random_weight(SPEC.layout, "cpu")
         expand(values, bits, SPEC.layout).sum().backward()
     assert len({kernel.name for kernel, _ in compiled}) == 7
+    assert_sound(compiled, architecture)
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_the_transformer_needs_few_compilations(architecture):
+    net = DecisionTransformer([17], [6])
+    steps = torch.rand(64, 20), torch.rand(64, 20, 17), torch.rand(64, 20, 6), torch.randint(99, (64, 20))
+    with compiling_for(architecture) as compiled:
+        net(*steps, generator=torch.Generator()).square().sum().backward()
+    assert len(compiled) <= 12
     assert_sound(compiled, architecture)
 
 

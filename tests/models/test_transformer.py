@@ -145,13 +145,20 @@ def test_dropout_draws_from_the_generator_alone_and_alike_on_every_back_end(size
 
 
 def test_with_masks_later_tasks_change_no_bit():
-    net, steps = network(masked=True), window(16, 0)
+    net, steps = network(masked=True), window(64, 0)
     assert not net.shared_parameters()
     train(net, 0)
     before = net(*steps)
     train(net, 1)
     train(net, net.add_task(OBS_DIMS[2], ACT_DIMS[2]) - 1)
     maskedrl.set_task(net, 0)
+    assert torch.equal(net(*steps), before)
+
+
+def test_adding_a_task_changes_no_bit_of_a_lone_one():
+    net, steps = network(0, tasks=1, masked=True), window(64, 0)
+    before = net(*steps)
+    net.add_task(2, 2)
     assert torch.equal(net(*steps), before)
 
 
@@ -189,7 +196,7 @@ def test_an_added_task_trains_and_survives_files_copies_and_export(masked, tmp_p
 
 @each_kind
 def test_compiles_as_one_graph(masked):
-    net, steps, valid = network(masked=masked), window(8), padding(8)
+    net, steps, valid = network(masked=masked), window(64), padding(64)
     y = torch.compile(net, fullgraph=True, backend="aot_eager")(*steps, valid)
     y.sum().backward()
     assert_close(y, net(*steps, valid))

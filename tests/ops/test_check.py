@@ -160,6 +160,6 @@ def test_info_check_exits_with_1_on_a_mismatch(plant, monkeypatch, capsys):
     assert main(["info", "--check"]) == 0
     assert capsys.readouterr().out.count(" agrees ") == len(backend.OPERATORS)
     plant("gather", one_wrong_entry)
-    with pytest.raises(SystemExit, match="1 of 5 kernels"):
+    with pytest.raises(SystemExit, match=f"1 of {len(backend.OPERATORS)} kernels"):
         main(["info", "--check"])
     assert "differs from the reference" in capsys.readouterr().out

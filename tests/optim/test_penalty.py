@@ -78,6 +78,14 @@ def test_a_copy_keeps_the_penalty():
     assert_same_bits(p, twin)
 
 
+def test_a_gradient_that_is_zero_by_a_flag_leaves_the_penalty():
+    (p,) = parameters(4)
+    start = p.detach().clone()
+    p.sgn().sum().backward()
+    MaskedAdam([p], lr=0.1, weight_decay=0, penalty={p: (torch.ones(4), start + 1)}).step()
+    assert_match(p, start + 0.1)
+
+
 def test_bad_penalties_are_refused():
     p, stranger = parameters(3, 3)
     ones = torch.ones(3)
