@@ -29,14 +29,10 @@ class P2DT(Method):
     def __init__(self, config: P2DTConfig, tasks: Sequence[TaskInfo]) -> None:
         super().__init__(config, tasks)
         self.config = config
-        for task in tasks:
-            if task.data_return is None and task.name in config.target_returns:
-                raise UserError(
-                    f"The data of {task.name!r} has no rewards, so no return can be asked of it. "
-                    "Remove it from target_returns."
-                )
-        self.units = nn.ModuleList(Units(task) for task in tasks)
         self.network = _build_network(config, tasks)
+        self.units = nn.ModuleList()
+        for task in tasks:
+            self._admit(task)
         protected = self.network.shared_parameters() if config.strategy == "ewc" else []
         self.consolidation = Consolidation(protected) if protected else None
 
@@ -49,6 +45,16 @@ class P2DT(Method):
 
     def load(self, path: Path) -> None:
         load(self, path)
+
+    def add_task(self, task: TaskInfo) -> None:
+        super().add_task(task)
+        self.network.add_task(task.obs_dim, task.act_dim, seed=derive_seed(self.config.seed, "transformer"))
+        self._admit(task)
+
+    def keep_tasks(self, count: int) -> None:
+        set_task(self.network, 0)
+        super().keep_tasks(count)
+        del self.units[count:]
 
     def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:
         config, network = self.config, self.network
@@ -91,6 +97,19 @@ class P2DT(Method):
     def actor(self, task: int) -> Conditioned:
         target = self.config.target_returns.get(self.tasks[task].name)
         return Conditioned(self.network, self._select(task), self.config.context, target)
+
+    def _admit(self, task: TaskInfo) -> None:
+        if task.data_return is None and task.name in self.config.target_returns:
+            raise UserError(
+                f"The data of {task.name!r} has no rewards, so no return can be asked of it. "
+                "Remove it from target_returns."
+            )
+        set_task(self.network, len(self.units))
+        self.units.append(Units(task))
+        # Drawn again by name, so that a task starts from the same weights whatever the others are.
+        with seeded(derive_seed(self.config.seed, task.name, "weights")):
+            for layer in (self.network.embed_state, self.network.embed_action, self.network.head):
+                layer.reset_parameters()
 
     def _select(self, task: int) -> Units:
         set_task(self.network, task)
@@ -139,7 +158,7 @@ class DT(P2DT):
 def _build_network(config: P2DTConfig, tasks: Sequence[TaskInfo]) -> DecisionTransformer:
     seed = derive_seed(config.seed, "transformer")
     with seeded(seed):
-        network = DecisionTransformer(
+        return DecisionTransformer(
             [task.obs_dim for task in tasks],
             [task.act_dim for task in tasks],
             width=config.width,
@@ -154,10 +173,3 @@ def _build_network(config: P2DTConfig, tasks: Sequence[TaskInfo]) -> DecisionTra
             seed=seed,
             shared_experts=config.shared_experts,
         )
-    # Drawn again by name, so that a task starts from the same weights whatever the others are.
-    for index, task in enumerate(tasks):
-        set_task(network, index)
-        with seeded(derive_seed(config.seed, task.name, "weights")):
-            for layer in (network.embed_state, network.embed_action, network.head):
-                layer.reset_parameters()
-    return network

@@ -1,7 +1,5 @@
 """Return-conditioned acting, and the units in which a transformer sees a task."""
 
-from typing import Literal
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -32,7 +30,7 @@ class Units(nn.Module):
         self.register_buffer("last_timestep", torch.tensor(0))
 
     def fit(
-        self, episodes: Episodes, return_scale: float | Literal["data"], target_quantile: float
+        self, episodes: Episodes, return_scale: float, target_quantile: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Take the data's statistics, and give its returns-to-go (N,), states and actions in these units."""
         device = self.target.device
@@ -44,7 +42,7 @@ class Units(nn.Module):
             whole = episodes.returns[: max(1, len(episodes) - episodes.last_is_partial)]
             self.target.fill_(float(np.quantile(whole, target_quantile)))
         self.return_range.copy_(torch.stack(returns.aminmax()))
-        self.return_scale.fill_((float(returns.abs().max()) or 1) if return_scale == "data" else return_scale)
+        self.return_scale.fill_(return_scale or float(returns.abs().max()) or 1)
         self.last_timestep.fill_(int(episodes.lengths.max()) - 1)
         return (
             returns / self.return_scale,

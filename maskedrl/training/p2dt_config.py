@@ -18,7 +18,8 @@ SMALL = {
     "expert_blocks": 1,
     "context": 4,
     "dropout": 0.0,
-    "return_scale": "data",
+    "return_scale": 0,
+    "loss": "absolute",
     "lr": 3e-3,
     "block_lr": 3e-3,
     "shared_lr": 3e-3,
@@ -53,7 +54,7 @@ class P2DTConfig(Config):
     context: Count = 20
     max_timestep: Count = 1000
     dropout: Fraction = Field(0.1, lt=1)
-    return_scale: Positive | Literal["data"] = 1000.0
+    return_scale: NonNegative = 1000.0  # 0 takes the largest return-to-go in the data
 
     # Updates
     loss: Literal["squared", "absolute"] = "squared"
