@@ -196,7 +196,7 @@ class VQCD(Method):
                 errors = (predicted - latents[rows[:, 0]]).square()
             else:
                 # The absolute error gives the median. The mean of noisy actions that were clipped at their
-                # bounds is weaker than what the policy meant, and a walker then falls.
+                # bounds is weaker than what the policy meant.
                 errors = (own.actions.decode(predicted) - actions[rows[:, 0]]).abs() / own.actions.raw.std
             return masked_mean(errors.mean(1), valid[:, 1])
 
