@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +21,7 @@ def test_the_target_return_picks_between_behaviours(tiny, write_data, tmp_path):
 
     run = Run.open(tmp_path)
     for target, expected in ((1.0, 11), (0.0, 9)):
-        steered = Run(tmp_path, run.config.model_copy(update={"target_return": target}), run.tasks)
+        steered = replace(run, config=run.config.model_copy(update={"target_return": target}))
         actions = steered.policy().act(np.linspace(-2, 2, 32)[:, None])
         assert np.abs(actions - expected).mean() < 0.3
 
