@@ -12,21 +12,23 @@ Presets = Mapping[str, Mapping[str, Any]]
 
 SMALL = {
     "steps": 2000,
-    "width": 64,
-    "hidden": 128,
+    "width": 96,
+    "hidden": 192,
     "general_blocks": 1,
-    "expert_blocks": 1,
-    "context": 4,
+    "expert_blocks": 2,
+    "context": 3,
     "dropout": 0.0,
     "return_scale": 0,
     "loss": "absolute",
-    "lr": 3e-3,
-    "block_lr": 3e-3,
-    "shared_lr": 3e-3,
+    "lr": 5e-3,
+    "block_lr": 5e-3,
+    "shared_lr": 1e-3,
     "lr_decay": 0.02,
     "warmup": 100,
+    "penalty": 5.0,
+    "fisher_batches": 50,
 }
-# The rate of the original Decision Transformer, for blocks that have nothing to protect.
+# The rate of the original Decision Transformer.
 DT_LR = 1e-4
 
 
@@ -77,9 +79,10 @@ class P2DTConfig(Config):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        if given.get("preset") == "paper" and given.get("strategy") == "masks":
-            return {"block_lr": DT_LR}
-        return {}
+        if given.get("strategy") != "masks":
+            return {}
+        # Masks leave nothing for a slow rate to protect.
+        return {"block_lr": DT_LR if given.get("preset") == "paper" else SMALL["block_lr"]}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -97,7 +100,7 @@ class DTConfig(P2DTConfig):
     """The Decision Transformer (Chen et al., 2021) trained in sequence: no prompts, and no protection."""
 
     presets: ClassVar[Presets] = {
-        "small": SMALL,
+        "small": SMALL | {"block_lr": 2e-4, "shared_lr": 2e-4},
         "paper": dict.fromkeys(("lr", "block_lr", "shared_lr"), DT_LR),
     }
 
