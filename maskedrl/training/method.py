@@ -33,7 +33,7 @@ class Phase:
 
     name: str
     steps: int
-    parameters: Sequence[nn.Parameter]
+    parameters: Sequence[Tensor]
     loss: Callable[[torch.Generator], Tensor]
     lr: float
     lr_decay: float = 1.0
