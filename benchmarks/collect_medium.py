@@ -1,6 +1,6 @@
 """Write medium-quality Hopper, Walker2d and HalfCheetah datasets from public pretrained policies.
 
-    python benchmarks/collect_medium.py POLICIES --out data
+    python benchmarks/collect_medium.py POLICIES --out benchmarks/data
 
 POLICIES is a folder with these actors, converted to .npz:
 
