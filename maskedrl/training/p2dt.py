@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ from maskedrl.training.tasks import TaskInfo
 class P2DT(Method):
     """`network` is the transformer, `units[task]` a task's scales, and `consolidation` the folded penalty."""
 
-    config_class = P2DTConfig
+    config_class: ClassVar[type[Config]] = P2DTConfig
 
     def __init__(self, config: P2DTConfig, tasks: Sequence[TaskInfo]) -> None:
         super().__init__(config, tasks)
