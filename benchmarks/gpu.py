@@ -20,13 +20,13 @@ import torch
 from torch import Tensor
 
 from benchmarks import workloads
-from benchmarks.graphs import WARM_UP_CALLS, Graphed
 from benchmarks.stock_unet import times_mask
 from benchmarks.timing import time_in_turn
 from benchmarks.workloads import FEATURES, HORIZON, LR, baked, masked_unet, random_batch, task_masks, updater
 from maskedrl.models.diffusion import Diffusion, Sampler
 from maskedrl.ops import backend
 from maskedrl.ops.check import compare_all
+from maskedrl.ops.graphs import WARM_UP_CALLS, Graphed
 from maskedrl.optim import MaskedAdam
 
 TASKS = 4

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskedrl.data import flatten_observation
 from maskedrl.errors import UserError
-from maskedrl.training.graphs import Graphed
+from maskedrl.ops.graphs import Graphed
 from maskedrl.training.method import Method
 
 

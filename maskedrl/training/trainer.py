@@ -10,8 +10,8 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
+from maskedrl.ops.graphs import Graphed
 from maskedrl.optim import MaskedAdam
-from maskedrl.training.graphs import Graphed
 from maskedrl.training.method import Phase
 from maskedrl.training.packing import Tensors, nested, snapshot, under
 

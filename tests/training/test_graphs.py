@@ -5,8 +5,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import maskedrl
-from maskedrl.training import METHODS, Policy, graphs, load_config
-from maskedrl.training.graphs import WARM_UP_CALLS, Graphed
+from maskedrl.ops import graphs
+from maskedrl.ops.graphs import WARM_UP_CALLS, Graphed
+from maskedrl.training import METHODS, Policy, load_config
 from maskedrl.training.tasks import open_task
 from maskedrl.training.trainer import Trainer
 
