@@ -20,7 +20,6 @@ from triton.runtime.errors import OutOfResources
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.graphs import WARM_UP_CALLS, Graphed
 from benchmarks.timing import machine, time_in_turn
 from maskedrl.kernels import tiles
 from maskedrl.kernels.columns import Reach
@@ -28,6 +27,7 @@ from maskedrl.kernels.conv1d_product import product, product_kernel
 from maskedrl.kernels.conv1d_weight_grad import weight_grad, weight_grad_kernel
 from maskedrl.kernels.device import INTERPRETED, properties
 from maskedrl.masks import Layout, pack_bits
+from maskedrl.ops.graphs import WARM_UP_CALLS, Graphed
 
 # Inputs, outputs and length of the convolutions that carry most of the U-Net's weights.
 LAYERS = [(128, 128, 8), (512, 512, 4), (512, 1024, 2), (1024, 1024, 2), (1024, 1024, 2), (2048, 512, 2)]
