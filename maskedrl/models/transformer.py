@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.nn import MaskedLinear, add_task, count_tasks, per_task, task_parameters
-from maskedrl.nn.host import resize
-from maskedrl.nn.stores import stores
-from maskedrl.nn.tasks import check_task
+from maskedrl.nn.tasks import assign_parameters, check_task
 from maskedrl.ops.attention import EVERY_TOKEN, attention
 from maskedrl.ops.backend import REFERENCE
 from maskedrl.ops.dropout import NO_DROPOUT, Dropout
@@ -239,8 +237,7 @@ class DecisionTransformer(nn.Module):
         """Start `task`'s prompts from those of the task before it, if there is one."""
         if check_task(self, task):
             for prompt in (module for module in self.modules() if isinstance(module, Prompt)):
-                (store,) = stores(prompt)
-                store.values(task).detach().copy_(store.values(task - 1).detach())
+                assign_parameters(prompt, task, task_parameters(prompt, task - 1))
 
     def add_task(self, obs_dim: int, act_dim: int, density: float | None = None, seed: int = 0) -> int:
         """`maskedrl.add_task` for a task of these sizes. Returns its number."""
@@ -258,8 +255,7 @@ class DecisionTransformer(nn.Module):
             self.head: (width, act_dim),
         }
         for layer, size in sizes.items():
-            for store, fresh in zip(stores(layer), nn.Linear(*size).parameters(), strict=True):
-                resize(store.values(task), fresh.detach().to(store.values(task)))
+            assign_parameters(layer, task, nn.Linear(*size).parameters())
 
     def _check(
         self, returns_to_go: Tensor, states: Tensor, actions: Tensor, timesteps: Tensor, valid: Tensor | None

@@ -13,7 +13,7 @@ from maskedrl.errors import UserError
 from maskedrl.masks import pack_values
 from maskedrl.nn.optimizers import held_ids, hold_newest, keep_state
 from maskedrl.nn.stores import Seed, Store, can_split, check_seed, deal, live_entries, stores
-from maskedrl.nn.tasks import check_task, count_tasks, hosts, unwrap
+from maskedrl.nn.tasks import check_task, count_tasks, hosts, set_task, unwrap
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,14 @@ def add_task(
             for each in optimizers:
                 hold_newest(each, store)
     return task
+
+
+def keep_tasks(model: nn.Module, count: int) -> None:
+    """Drop the tasks after the first `count`, which frees their positions, and make task 0 the active one."""
+    check_task(model, count - 1)
+    set_task(model, 0)
+    for host in hosts(model):
+        host._keep_tasks(count)
 
 
 def _new_mask(store: Store, density: float | None, seed: Seed) -> Tensor:

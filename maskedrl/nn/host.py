@@ -255,6 +255,16 @@ class TaskModule(nn.Module):
         self._task_count += 1
         Registry.changes += 1
 
+    def _keep_tasks(self, count: int) -> None:
+        """Drop all tasks after the first `count`, none of which is active."""
+        held = self._task_keys()
+        self._task_count = count
+        for key in set(held) - set(self._task_keys()):
+            delattr(self, key)
+        for slot in self._task_slots.values():
+            slot.newest = None  # or the next task to be added would get a dropped one's tensor
+        Registry.changes += 1
+
     def _saves_tasks(self) -> bool:
         saved = self._task_slots.keys() - self._non_persistent_buffers_set
         return any(self._stored_tensor(f"task0_{name}") is not None for name in saved)

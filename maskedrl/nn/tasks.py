@@ -1,13 +1,14 @@
 """Choosing the task that a model runs and trains."""
 
 import operator
+from collections.abc import Iterable
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.nn.adoption import adopt, check_names
-from maskedrl.nn.host import TaskModule
+from maskedrl.nn.host import TaskModule, resize
 from maskedrl.nn.stores import check_num_tasks, keep_whole, stores
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -34,6 +35,11 @@ def active_task(model: nn.Module) -> int:
     return active.pop()
 
 
+def has_tasks(model: nn.Module) -> bool:
+    """Whether any part of `model` keeps tensors for each task."""
+    return any(isinstance(module, TaskModule) and module._task_slots for module in model.modules())
+
+
 def count_tasks(model: nn.Module) -> int:
     """How many tasks `model` holds."""
     return min(host._task_count for host in hosts(model))
@@ -43,6 +49,16 @@ def task_parameters(model: nn.Module, task: int) -> list[nn.Parameter]:
     """The parameters that belong to `task` alone."""
     task = check_task(model, task)
     return [values for store in stores(model) if isinstance(values := store.values(task), nn.Parameter)]
+
+
+def assign_parameters(model: nn.Module, task: int, values: Iterable[Tensor]) -> None:
+    """Set `task_parameters(model, task)` to copies of `values`. Unmasked ones may change their shapes."""
+    for parameter, value in zip(task_parameters(model, task), values, strict=True):
+        value = value.detach().to(parameter, copy=True)
+        if value.shape == parameter.shape:
+            parameter.detach().copy_(value)
+        else:
+            resize(parameter, value)
 
 
 def per_task(module: Module, num_tasks: int) -> Module:

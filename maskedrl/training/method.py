@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from maskedrl.data import Episodes
-from maskedrl.nn import set_task
 from maskedrl.nn.archive import read_archive, write_archive
-from maskedrl.nn.host import TaskModule
+from maskedrl.nn.capacity import keep_tasks
+from maskedrl.nn.tasks import has_tasks
 from maskedrl.training.config import Config
 from maskedrl.training.tasks import TaskInfo
 
@@ -111,14 +111,8 @@ class Method(nn.Module, ABC):
         """Drop the unlearned tasks after the first `count`, leaving their masks' positions to `add_task`."""
         del self.tasks[count:]
         self.task_count.fill_(count)
-        hosts = [module for module in self.modules() if isinstance(module, TaskModule)]
-        if hosts:
-            set_task(self, 0)
-        for host in hosts:
-            held = host._task_keys()
-            host._task_count = count
-            for key in set(held) - set(host._task_keys()):
-                delattr(host, key)
+        if has_tasks(self):
+            keep_tasks(self, count)
 
     @abstractmethod
     def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:

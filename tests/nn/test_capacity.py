@@ -6,6 +6,7 @@ from torch import nn, optim
 
 import maskedrl
 from maskedrl.errors import UserError
+from maskedrl.nn.capacity import keep_tasks
 from maskedrl.optim import MaskedAdam
 from tests.nn.models import fit, mlp, outputs
 
@@ -140,3 +141,15 @@ def test_several_optimisers_each_gain_their_part_of_a_new_task():
     maskedrl.add_task(model, optimizer=optimizers)
     for part, optimizer in zip(parts, optimizers, strict=True):
         assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, part.parameters()))
+
+
+def test_a_dropped_task_leaves_its_positions_and_nothing_else_to_the_next():
+    layer = maskedrl.convert(nn.Conv1d(70, 8, 3), 2, density=1 / 3)
+    maskedrl.set_task(layer, maskedrl.add_task(layer))
+    owners, bias = owners_of(layer), layer.bias.detach().clone()
+    nn.init.ones_(layer.bias)
+    keep_tasks(layer, 2)
+    assert torch.equal(owners_of(layer), owners.where(owners < 2, -1))
+    maskedrl.set_task(layer, maskedrl.add_task(layer))
+    assert torch.equal(owners_of(layer), owners)
+    assert torch.equal(layer.bias, bias)
