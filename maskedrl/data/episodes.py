@@ -37,6 +37,7 @@ class Episodes(Sequence[Episode]):
     observation_keys: tuple[str, ...] = ()  # a dict observation's parts, in the order of the columns
     action_space: tuple[np.ndarray, np.ndarray] | None = None  # (low, high), where the source declares them
     last_is_partial: bool = False  # recording stopped in the middle of the last episode
+    assumed_time_limit: int | None = None  # set if the source left ends unmarked, and this limit made some
     source: str = "the data"
 
     def __post_init__(self) -> None:

@@ -31,18 +31,21 @@ def read_flat(file: Mapping[str, Any], source: str, time_limit: int | None) -> E
     if not (terminals or timeouts or time_limit or "episode_lengths" in file):
         raise UserError(
             f"{source}: nothing says where episodes end. "
-            "Add the key 'terminals', 'timeouts' or 'episode_lengths'."
+            "Add the key 'terminals', 'timeouts' or 'episode_lengths', or give a time_limit."
         )
 
     observations = states.read()
     terminal = terminals.flags() if terminals else np.zeros(steps, bool)
     last = terminal | (timeouts.flags() if timeouts else False)
+    assumed = None
     if "episode_lengths" in file:
         last[_listed_ends(Column(file, "episode_lengths", source), steps) - 1] = True
     elif not timeouts and following:
         last |= _jumps(observations, following, last)
-    elif not timeouts:
-        time_limit = time_limit or D4RL_TIME_LIMIT
+    elif not (timeouts or time_limit):
+        marked = last.sum()
+        _cut_at_time_limit(last, D4RL_TIME_LIMIT)
+        assumed = D4RL_TIME_LIMIT if last.sum() > marked else None
     if time_limit:
         _cut_at_time_limit(last, time_limit)
 
@@ -57,6 +60,7 @@ def read_flat(file: Mapping[str, Any], source: str, time_limit: int | None) -> E
         final_observations=_take(following, ends - 1) if following else None,
         observation_keys=states.keys,
         last_is_partial=bool(not last[-1] and lengths[-1] < lengths[:-1].max(initial=0)),
+        assumed_time_limit=assumed,
         source=source,
     )
 

@@ -37,6 +37,7 @@ class TaskConfig(Section):
     env: str | None = None
     env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     steps: Count | None = None
+    time_limit: Count | None = None  # of the data's episodes
 
     @field_validator("name")
     @classmethod

@@ -23,13 +23,19 @@ class TaskInfo(Section):
 
 
 def open_task(task: TaskConfig) -> tuple[TaskInfo, data.Episodes]:
-    episodes = data.load(task.data)
+    episodes = data.load(task.data, time_limit=task.time_limit)
     low, high = episodes.action_low, episodes.action_high
     if task.env is not None:
         spaces = envs.spaces(task.env, task.env_kwargs)
         spaces.check(episodes)
         if spaces.time_limit is None:
             raise UserError(f"{task.env} has no time limit. Set max_episode_steps in env_kwargs.")
+        if episodes.assumed_time_limit not in (None, spaces.time_limit):
+            raise UserError(
+                f"{episodes.source} has no key 'timeouts', and D4RL's time limit of "
+                f"{episodes.assumed_time_limit} is not {task.env}'s {spaces.time_limit}. "
+                "Set the task's time_limit to the one that the data was recorded with."
+            )
         # Recorded actions may lie outside the action space.
         low, high = np.clip([low, high], spaces.action_low, spaces.action_high)
     info = TaskInfo(

@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from maskedrl.errors import UserError
+from maskedrl.training.config import TaskConfig
+from maskedrl.training.tasks import open_task
+
+
+def test_unmarked_episodes_are_not_cut_at_another_environments_limit(write_data):
+    def lengths(terminals, **options):
+        data = write_data(steps=1200, timeouts=None, terminals=terminals)
+        return set(open_task(TaskConfig(name="a", data=data, env="Pendulum-v1", **options))[1].lengths)
+
+    with pytest.raises(UserError, match="Pendulum-v1's 200. Set the task's time_limit"):
+        lengths(np.zeros(1200))
+    assert lengths(np.zeros(1200), time_limit=200) == {200}
+    assert lengths(np.zeros(1200), env_kwargs={"max_episode_steps": 1000}) == {1000, 200}
+    assert lengths(np.arange(1200) % 300 == 299) == {300}
