@@ -104,9 +104,15 @@ class Spaces:
 
 
 def spaces(env_id: str, env_kwargs: EnvKwargs = None) -> Spaces:
-    """The sizes of an environment. Discrete and image spaces are refused."""
+    """The sizes of an environment that can take a step. Discrete and image spaces are refused."""
     with closing(make(env_id, env_kwargs)) as env:
-        return Spaces.of(env)
+        found = Spaces.of(env)
+        try:
+            env.reset(seed=0)
+            env.step(found.actions(np.zeros(found.act_dim)).reshape(env.action_space.shape or ()))
+        except Exception as error:  # many arguments are first read here, by anybody's code
+            raise UserError(f"{env_id} cannot take a step: {error!r}. Check its arguments.") from error
+        return found
 
 
 def _tree(space: "Space") -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from maskedrl.training.config import Config
 
 # These leave the weights as they would have been. Data is compared by content, not by path.
-FREE = {"device", "checkpoint_seconds", "eval_every", "tensorboard", "preset", "data", "tasks"}
+FREE = {"device", "episodes", "checkpoint_seconds", "eval_every", "tensorboard", "preset", "data", "tasks"}
 
 
 def differences(before: Config, now: Config) -> list[str]:

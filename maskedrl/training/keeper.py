@@ -131,7 +131,7 @@ class Keeper(ExitStack):
     def _record(self, task: int) -> None:
         stages, name = self.results["stages"], self.config.tasks[task].name
         # A rank plays the tasks that it holds. Those of other ranks cannot have changed since their stage.
-        scores = (stages[-1]["scores"] if stages else {}) | self.scores.pop(task)
+        scores = (stages[-1]["scores"] if stages and self.config.episodes else {}) | self.scores.pop(task)
         self.log({"event": "stage", "task": name, "stage": task + 1, "scores": scores, "time": time.time()})
         self.metrics.sync(name)
         stages.append(Stage(task=name, phases=self.progress[task].phases, scores=scores))

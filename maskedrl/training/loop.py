@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from maskedrl import envs
 from maskedrl.data import Episodes
 from maskedrl.errors import UserError
 from maskedrl.training.checkpoint import Checkpoint, apply
@@ -138,6 +139,14 @@ def _open_tasks(
     config: Config, tasks: list[int], plan: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[int, Episodes]]:
     infos, datasets, problems = [], {}, []
+    # Each new stage plays the learned tasks again.
+    replayed = [*range(plan["finished"]), *plan["learned"]] if config.episodes else []
+    for settings in (config.tasks[task] for task in replayed if plan["finished"] < len(config.tasks)):
+        try:
+            if settings.env is not None:
+                envs.spaces(settings.env, settings.env_kwargs)
+        except UserError as error:
+            problems.append(f"Task {settings.name!r}: {error} With episodes = 0, no task is played.")
     for task in tasks:
         try:
             info, datasets[task] = open_task(config.tasks[task])

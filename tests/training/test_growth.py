@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
@@ -104,3 +105,15 @@ def test_edits_for_acting_outlive_an_append_and_do_not_reach_training(tiny, tmp_
     maskedrl.train(first(config, 2), tmp_path)
     opened = Run.open(tmp_path).config
     assert (opened.guidance, len(opened.tasks)) == (3.0, 2)
+
+
+def test_a_run_outlives_a_learned_tasks_environment(tiny, tmp_path, monkeypatch):
+    config = tiny(steps=1, mults=[1])
+    maskedrl.train(first(config, 1), tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.delitem(gym.registry, "Pendulum-v1")
+    with pytest.raises(UserError, match=r"'swing': Cannot make .* episodes = 0"):
+        maskedrl.train(config, tmp_path)
+    assert contents(tmp_path) == before
+    stages = maskedrl.train(config | {"episodes": 0}, tmp_path)["stages"]
+    assert [list(stage["scores"]) for stage in stages] == [["swing"], [], []]
