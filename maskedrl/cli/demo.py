@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maskedrl.cli.commands import collect_command, train_command
+from maskedrl.data.paths import user_path
 from maskedrl.envs import BUILTIN_POLICIES
 from maskedrl.training import load_config
 from maskedrl.training.folder import check_unused
@@ -18,7 +19,7 @@ DATA_PER_UPDATE, LEAST_DATA, MOST_DATA = 10, 500, 100_000
 
 
 def demo_command(out: str = "runs/demo", **overrides: Any) -> None:
-    folder = _beside_earlier_demos(Path(out).expanduser())
+    folder = _beside_earlier_demos(user_path(out))
     tasks = [
         {"name": name, "data": folder / DATA_FOLDER / policy, "env": BUILTIN_POLICIES[policy].env_id}
         for name, policy in POLICIES.items()

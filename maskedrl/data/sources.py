@@ -11,6 +11,7 @@ from maskedrl.data.episodes import Episodes
 from maskedrl.data.flat import read_flat
 from maskedrl.data.minari_folder import read_minari
 from maskedrl.data.optional import require
+from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
 
 MINARI_PREFIX = "minari:"
@@ -27,7 +28,7 @@ def load(source: str | os.PathLike[str], *, time_limit: int | None = None) -> Ep
         raise UserError(f"time_limit must be at least 1, not {time_limit}.")
     if isinstance(source, str) and source.startswith(MINARI_PREFIX):
         return read_minari(_minari_folder(source.removeprefix(MINARI_PREFIX)))
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         return read_minari(path)
     if not path.exists():

@@ -13,6 +13,7 @@ import numpy as np
 
 from maskedrl.data.minari_folder import PARTIAL
 from maskedrl.data.optional import require
+from maskedrl.data.paths import user_path
 from maskedrl.envs.environments import EnvKwargs, Spaces, make
 from maskedrl.envs.policies import Behaviour, BuiltinPolicy, resolve
 from maskedrl.errors import UserError
@@ -50,7 +51,7 @@ def collect(
         raise UserError(f"steps must be at least 1 and seed at least 0, not {steps} and {seed}.")
     if not 0 <= noise < math.inf:
         raise UserError(f"noise must be a standard deviation of 0 or more, not {noise}.")
-    folder = Path(out).expanduser().resolve()
+    folder = user_path(out).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out} already exists and is never overwritten. Choose a new folder.")
 
@@ -74,7 +75,7 @@ def collect(
                 draft.rename(folder)  # fails, rather than replaces, if the folder was filled meanwhile
             except OSError as error:
                 raise UserError(f"Cannot create {out}: {error.strerror}. Choose a new folder.") from error
-    return Path(out).expanduser()
+    return user_path(out)
 
 
 def _staging(folder: Path) -> "tempfile.TemporaryDirectory[str]":

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace as replaced
 from pathlib import Path
 
+from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
 from maskedrl.training.checkpoint import Checkpoint, apply
 from maskedrl.training.config import Config
@@ -38,7 +39,7 @@ class Keeper(ExitStack):
 
     def __init__(self, out: Folder, config: Config, on_stage: Callable[[Results], object] | None) -> None:
         super().__init__()
-        self.folder, self.config, self.on_stage = Path(out).expanduser(), config, on_stage
+        self.folder, self.config, self.on_stage = user_path(out), config, on_stage
         self.stored: Run | None = None
         self.results = no_results()
         self.progress: dict[int, Checkpoint] = {}  # without their tensors

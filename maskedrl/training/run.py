@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from maskedrl import __version__
+from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
 from maskedrl.nn import release
 from maskedrl.nn.capacity import Released
@@ -63,7 +64,7 @@ class Run:
 
     @classmethod
     def as_trained(cls, folder: Folder) -> Self:
-        folder = Path(folder).expanduser()
+        folder = user_path(folder)
         if not (folder / MANIFEST).is_file():
             raise UserError(f"{folder} is not a run: it has no {MANIFEST}. Give a folder that `train` wrote.")
         with reading_json(folder / MANIFEST) as manifest:
@@ -136,7 +137,7 @@ class Run:
         method = self.model(device)
         if not method.learned:
             raise UserError(f"{self.folder} has no task to play: its first task has not finished.")
-        camera = None if video is None else record(Path(video).expanduser(), config, int(method.learned))
+        camera = None if video is None else record(user_path(video), config, int(method.learned))
         if not (scores := evaluate(method, config, progress, camera=camera)):
             raise UserError(f"No learned task has an env to play in. Name one in {self.folder / CONFIG}.")
         return scores

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from maskedrl.data.paths import expand_home, user_path
 from maskedrl.data.sources import MINARI_PREFIX
 from maskedrl.errors import UserError
 from maskedrl.training.config import BACKSLASHES, Config, TaskConfig
@@ -36,7 +37,7 @@ def load_config(source: ConfigSource, **overrides: Any) -> Config:
     elif isinstance(source, Mapping):
         given = dict(source)
     else:
-        path = Path(source).expanduser()
+        path = user_path(source)
         where, folder, given = str(path), path.parent, _read(path)
     given |= overrides
 
@@ -109,8 +110,6 @@ def _anchored(task: TaskConfig, folder: Path) -> TaskConfig:
     if task.data.startswith(MINARI_PREFIX):
         return task
     # A path written on Windows names the same file here, unless one really has a backslash in its name.
-    literal, windows = (
-        folder / Path(text).expanduser() for text in (task.data, task.data.replace("\\", "/"))
-    )
+    literal, windows = (folder / expand_home(text) for text in (task.data, task.data.replace("\\", "/")))
     path = windows if windows != literal and windows.exists() and not literal.exists() else literal
     return task.model_copy(update={"data": str(path.resolve())})

@@ -102,3 +102,18 @@ def test_assembled_weights_are_the_sum_of_the_tasks(trained):
     assert shared
     for name in shared:
         assert torch.equal(weights[name], sum(state[name] for state in exported))
+
+
+def test_odd_paths_are_names_or_are_refused(tiny, write_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = tiny(steps=1, mults=[1], tasks=[{"name": "a", "data": shutil.copy(write_data(), "~old.npz")}])
+    maskedrl.train(config, "~old run")
+    assert Run.open("~old run").folder.resolve().parent == tmp_path.resolve()
+    long = "x" * 5000
+    for attempt in (
+        lambda: Run.open(long),
+        lambda: maskedrl.train(config, long),
+        lambda: maskedrl.train(config | {"tasks": [{"name": "a", "data": long}]}, "new"),
+    ):
+        with pytest.raises(UserError, match="Cannot reach"):
+            attempt()
