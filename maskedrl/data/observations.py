@@ -29,11 +29,23 @@ def flatten_observation(observation: Any, keys: Sequence[str] = ()) -> np.ndarra
     `keys` is `Episodes.observation_keys`. An observation that is flat already passes through.
     """
     if not isinstance(observation, Mapping) and not (keys and isinstance(observation, tuple)):
-        return np.atleast_1d(np.asarray(observation, dtype=np.float32))
+        return np.atleast_1d(_numbers(observation))
     parts = leaves(observation)
     if set(parts) != set(keys):
         expected = f"the keys {list(keys)}" if keys else "a flat array"
         raise UserError(f"The observation has the keys {list(parts)}; expected {expected}.")
-    arrays = [np.asarray(parts[key], dtype=np.float32) for key in keys]
+    arrays = [_numbers(parts[key]) for key in keys]
     batch = max((array.shape[:-1] for array in arrays), key=len)
+    if any(batch not in (array.shape, array.shape[:-1]) for array in arrays):
+        shapes = {key: array.shape for key, array in zip(keys, arrays, strict=True)}
+        raise UserError(f"The observation's parts must all be single or all one batch, but are {shapes}.")
     return np.concatenate([array.reshape(*batch, -1) for array in arrays], axis=-1)
+
+
+def _numbers(given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given, dtype=np.float32)
+    except (RuntimeError, TypeError, ValueError) as error:
+        pair = isinstance(given, tuple) and isinstance(given[-1], dict)
+        remedy = "`env.reset` returns (observation, info): pass the first." if pair else str(error)
+        raise UserError(f"The observation is not an array of numbers. {remedy}") from error

@@ -89,10 +89,12 @@ class Spaces:
     def actions(self, given: Any, *batch: int) -> np.ndarray:
         """A policy's output as (*batch, act_dim), checked and clipped to the action space."""
         shape = (*batch, self.act_dim)
+        if given is None:  # NumPy would take it for NaN
+            raise UserError("The policy returned None, not an action.")
         try:
             actions = np.asarray(given, dtype=self.action_low.dtype)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"The policy must return an array of numbers, not {given!r}.") from error
+        except (RuntimeError, TypeError, ValueError) as error:  # the first is a tensor's, if it needs grad
+            raise UserError(f"The policy must return an array of numbers, not {given!r}: {error}") from error
         if actions.shape != shape and not (self.act_dim == 1 and actions.shape == batch):
             raise UserError(f"The policy returned shape {actions.shape}, but {self.env_id} takes {shape}.")
         if not np.isfinite(actions).all():

@@ -3,6 +3,7 @@ import sys
 import minari
 import numpy as np
 import pytest
+import torch
 
 from maskedrl import data, envs
 from maskedrl.errors import UserError
@@ -106,6 +107,8 @@ def test_an_interruption_leaves_nothing(tmp_path, countdown):
         ("hopper-medium", None, {"noise": float("nan")}, "noise"),
         (constant, None, {}, "Name the environment"),
         (constant, "Pendulum-v1", {}, r"shape \(2,\)"),
+        (lambda _: None, "Pendulum-v1", {}, "returned None"),
+        (lambda _: torch.zeros(1, requires_grad=True), "Pendulum-v1", {}, "detach"),
         (constant, "CartPole-v1", {}, "Discrete"),
     ],
 )

@@ -47,6 +47,8 @@ def test_policies_of_one_run_do_not_disturb_each_other(trained):
         (np.full(5, np.nan), 0, "NaN"),
         (np.zeros((2, 5)), np.zeros(3), "reward must"),
         ({"position": np.zeros(5)}, 0, "a flat array"),
+        ((np.zeros(5), {}), 0, r"\(observation, info\): pass the first"),
+        ([[0] * 5, [0]], 0, "not an array of numbers"),
     ],
 )
 def test_bad_input(policy, observation, reward, message):
