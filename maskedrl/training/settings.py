@@ -48,7 +48,7 @@ def load_config(source: ConfigSource, **overrides: Any) -> Config:
     try:
         config = config_class.model_validate(given)
     except ValidationError as error:
-        problems = " ".join(_explain(problem, config_class) for problem in error.errors())
+        problems = "\n".join(_explain(problem, config_class) for problem in error.errors())
         raise UserError(f"{where}: {problems}") from None
     return config.model_copy(update={"tasks": tuple(_anchored(task, folder) for task in config.tasks)})
 
@@ -90,6 +90,10 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
     match problem["type"]:
         case "extra_forbidden" if len(location) > 1 and location[-1] in config_class.model_fields:
             return f"{key}: this is a setting of the run. Put it above the first [[tasks]]."
+        case "extra_forbidden" if owners := _methods_with(key):
+            return (
+                f"{key}: this is a setting of {' and '.join(owners)} only. Remove it, or change the method."
+            )
         case "extra_forbidden":
             known = (TaskConfig if len(location) > 1 else config_class).model_fields
             return f"{key}: unknown key.{nearest(location[-1], known)}"
@@ -104,6 +108,10 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
         case "tuple_type":
             return f"{key}: must be a list, not {problem['input']!r}."
     return f"{key}: {problem['msg']}, not {problem['input']!r}."
+
+
+def _methods_with(key: str) -> list[str]:
+    return [name for name, method in METHODS.items() if key in method.config_class.model_fields]
 
 
 def _anchored(task: TaskConfig, folder: Path) -> TaskConfig:

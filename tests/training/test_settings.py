@@ -74,6 +74,7 @@ def test_windows_paths(tmp_path):
         ({"tasks": []}, "at least one"),
         ({"tasks": TASK}, "tasks: must be a list"),
         ({"method": "vq-cd"}, "Did you mean 'vqcd'?"),
+        ({"method": "p2dt", "guidance": 1.5}, "guidance: this is a setting of vqcd only"),
         ({"preset": "big"}, "'small' or 'paper'"),
         ({"sampler": "DDIM"}, "sampler: must be 'ddim' or 'ddpm', not 'DDIM'. Did you mean 'ddim'?"),
         ({"capacity": 0}, "capacity: "),
