@@ -10,8 +10,8 @@ from maskedrl.training.config import Config
 FREE = {"device", "episodes", "checkpoint_seconds", "eval_every", "tensorboard", "preset", "data", "tasks"}
 
 
-def differences(before: Config, now: Config) -> list[str]:
-    """What `now` changes, apart from appending tasks."""
+def differences(before: Config, now: Config, free: Collection[str] = FREE) -> list[str]:
+    """What `now` changes, apart from appending tasks and the keys in `free`."""
     if before.method != now.method:
         return [f"method was {before.method!r} and is {now.method!r}"]
     old, new = before.model_dump(mode="json"), now.model_dump(mode="json")
@@ -19,9 +19,9 @@ def differences(before: Config, now: Config) -> list[str]:
     if given[: len(names)] != names:
         return [f"the tasks were {names} and are {given} (new ones go at the end)"]
     new = without_tasks(new, given[len(names) :])
-    found = list(_changed(old, new, ""))
+    found = list(_changed(old, new, "", free))
     for index, pair in enumerate(zip(old["tasks"], new["tasks"], strict=True)):
-        found += _changed(*pair, f"tasks[{index}].")
+        found += _changed(*pair, f"tasks[{index}].", free)
     return found
 
 
@@ -35,8 +35,10 @@ def without_tasks(settings: Mapping[str, Any], names: Collection[str]) -> dict[s
     return {**settings, **tables, "tasks": [task for task in settings["tasks"] if task["name"] not in names]}
 
 
-def _changed(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[str]:
+def _changed(
+    old: Mapping[str, Any], new: Mapping[str, Any], prefix: str, free: Collection[str]
+) -> Iterator[str]:
     for key in old:
-        if key not in FREE and old[key] != new[key]:
+        if key not in free and old[key] != new[key]:
             was, now = ("not set" if value is None else json.dumps(value) for value in (old[key], new[key]))
             yield f"{prefix}{key} was {was} and is {now}"

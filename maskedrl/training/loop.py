@@ -16,7 +16,7 @@ from maskedrl.data import Episodes
 from maskedrl.errors import UserError
 from maskedrl.training.checkpoint import Checkpoint, apply
 from maskedrl.training.config import Config
-from maskedrl.training.continuation import differences
+from maskedrl.training.continuation import FREE, differences
 from maskedrl.training.evaluation import evaluate
 from maskedrl.training.folder import Folder, checkpoint_name
 from maskedrl.training.halt import Halt
@@ -131,7 +131,8 @@ def _plan(keeper: Keeper) -> dict[str, Any]:
 
 
 def _check_agreement(first: Config, own: Config) -> None:
-    if found := differences(first, own) or differences(own, first):
+    free = FREE - {"episodes"}  # their scores meet in one table
+    if found := differences(first, own, free) or differences(own, first, free):
         raise UserError(f"Its settings are not rank 0's: {'; '.join(found)}. Give all ranks the same.")
 
 

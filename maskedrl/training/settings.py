@@ -91,9 +91,7 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
         case "extra_forbidden" if len(location) > 1 and location[-1] in config_class.model_fields:
             return f"{key}: this is a setting of the run. Put it above the first [[tasks]]."
         case "extra_forbidden" if owners := _methods_with(key):
-            return (
-                f"{key}: this is a setting of {' and '.join(owners)} only. Remove it, or change the method."
-            )
+            return f"{key}: this is a setting of {' and '.join(owners)} only. Remove it or change the method."
         case "extra_forbidden":
             known = (TaskConfig if len(location) > 1 else config_class).model_fields
             return f"{key}: unknown key.{nearest(location[-1], known)}"

@@ -11,7 +11,7 @@ def test_unmarked_episodes_are_not_cut_at_another_environments_limit(write_data)
         data = write_data(steps=1200, timeouts=None, terminals=terminals)
         return set(open_task(TaskConfig(name="a", data=data, env="Pendulum-v1", **options))[1].lengths)
 
-    with pytest.raises(UserError, match="Pendulum-v1's 200. Set the task's time_limit"):
+    with pytest.raises(UserError, match=r"Pendulum-v1's 200\. Set the task's time_limit"):
         lengths(np.zeros(1200))
     assert lengths(np.zeros(1200), time_limit=200) == {200}
     assert lengths(np.zeros(1200), env_kwargs={"max_episode_steps": 1000}) == {1000, 200}
