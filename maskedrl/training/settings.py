@@ -65,8 +65,10 @@ def find_device(name: str | torch.device) -> torch.device:
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice most like `word`, or else all of them."""
-    if close := difflib.get_close_matches(word, choices := list(choices), n=1):
-        return f" Did you mean {close[0]!r}?"
+    choices = list(choices)
+    folded = {choice.casefold(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.casefold(), folded, n=1):
+        return f" Did you mean {folded[close[0]]!r}?"
     return f" Choose from {', '.join(choices)}."
 
 

@@ -75,6 +75,7 @@ def test_windows_paths(tmp_path):
         ({"tasks": TASK}, "tasks: must be a list"),
         ({"method": "vq-cd"}, "Did you mean 'vqcd'?"),
         ({"method": "p2dt", "guidance": 1.5}, "guidance: this is a setting of vqcd only"),
+        ({"method": "VQCD"}, "Did you mean 'vqcd'?"),
         ({"preset": "big"}, "'small' or 'paper'"),
         ({"sampler": "DDIM"}, "sampler: must be 'ddim' or 'ddpm', not 'DDIM'. Did you mean 'ddim'?"),
         ({"capacity": 0}, "capacity: "),
