@@ -12,6 +12,8 @@ from maskedrl.errors import UserError
 D4RL_TIME_LIMIT = 1000
 TERMINALS = ("terminals", "terminations")
 TIMEOUTS = ("timeouts", "truncations")
+# Ignoring one of these for want of the flag's own name would join episodes.
+LOOKALIKES = {TERMINALS: ("terminal", "terminated", "done", "dones"), TIMEOUTS: ("timeout", "truncated")}
 
 
 def read_flat(file: Mapping[str, Any], source: str, time_limit: int | None) -> Episodes:
@@ -28,6 +30,8 @@ def read_flat(file: Mapping[str, Any], source: str, time_limit: int | None) -> E
 
     rewards, terminals, timeouts = optional("rewards"), optional(*TERMINALS), optional(*TIMEOUTS)
     following = optional("next_observations", width=states.width)
+    if "episode_lengths" not in file:
+        _check_flag_names(file, source)
     if not (terminals or timeouts or time_limit or "episode_lengths" in file):
         raise UserError(
             f"{source}: nothing says where episodes end. "
@@ -63,6 +67,15 @@ def read_flat(file: Mapping[str, Any], source: str, time_limit: int | None) -> E
         assumed_time_limit=assumed,
         source=source,
     )
+
+
+def _check_flag_names(file: Mapping[str, Any], source: str) -> None:
+    for names, others in LOOKALIKES.items():
+        if not any(key in file for key in names) and (found := [key for key in others if key in file]):
+            raise UserError(
+                f"{source}, key {found[0]!r}: is not read, and there is no {names[0]!r}. Store terminal "
+                "states as 'terminals' and time limits as 'timeouts'."
+            )
 
 
 def _listed_ends(column: Column, steps: int) -> np.ndarray:

@@ -243,3 +243,11 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(UserError, match=r"needs h5py.*maskedrl\[sim\]"):
         data.load(path)
+
+
+@pytest.mark.parametrize(("known", "unknown"), [("timeouts", "dones"), ("terminals", "truncated")])
+def test_a_flag_under_another_name_is_not_ignored(tmp_path, known, unknown):
+    steps = {"observations": np.ones((4, 2)), "actions": np.ones(4)}
+    np.savez(tmp_path / "a.npz", **steps, **{known: [0, 0, 0, 1], unknown: [0, 1, 0, 0]})
+    with pytest.raises(UserError, match=f"key '{unknown}': is not read"):
+        data.load(tmp_path / "a.npz")
