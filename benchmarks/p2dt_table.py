@@ -85,7 +85,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], Sequence[tuple[str, ...]]]] = {
     "P2DT with masks": ({"method": "p2dt", "strategy": "masks"}, ORDERS[:1]),
     "no prompts": ({"method": "p2dt", "prompt_length": 0}, ORDERS[:1]),
     "no penalty": ({"method": "p2dt", "penalty": 0}, ORDERS[:1]),
-    "neither": ({"method": "p2dt", "prompt_length": 0, "penalty": 0}, ORDERS[:1]),
+    "neither": ({"method": "p2dt", "prompt_length": 0, "penalty": 0}, ORDERS),
     "frozen blocks": ({"method": "p2dt", "shared_lr": 0}, ORDERS[:1]),
     "MLP cloning": ({"method": "p2dt", "learner": Cloning}, ALONE),
 }
@@ -206,16 +206,18 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, required=True, help="keeps each finished stage")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file of results")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--more-seeds", type=int, nargs="*", default=[2], help="for the first order only")
     parser.add_argument("--episodes", type=int, default=10)
     parser.add_argument("--limit", type=int, help="stop after this many new stages, with status 3")
     args = parser.parse_args()
     try:
         plan = [
             (name, stages({**settings, "seed": seed, "episodes": args.episodes}, order, args.data, args.work))
-            for seed in args.seeds
+            for seed in dict.fromkeys(args.seeds + args.more_seeds)
             for name, (settings, orders) in VARIANTS.items()
             for order in orders
+            if seed in args.seeds or order == ORDERS[0]
         ]
         pending = (stage for _, run in plan for stage in run if stage.record() is None)
         for done, stage in enumerate(pending):

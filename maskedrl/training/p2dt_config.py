@@ -40,6 +40,7 @@ class P2DTConfig(Config):
     """
 
     presets: ClassVar[Presets] = {"small": SMALL}
+    acting: ClassVar[frozenset[str]] = frozenset({"target_returns", "context"})
 
     method: Literal["p2dt", "dt"] = "p2dt"
     strategy: Strategy = "ewc"
