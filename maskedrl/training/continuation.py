@@ -25,6 +25,16 @@ def differences(before: Config, now: Config, free: Collection[str] = FREE) -> li
     return found
 
 
+def unfit_edits(trained: Config, edited: Config) -> list[str]:
+    """What `edited` changes that the learned weights depend on. Its seed only seeds the evaluation."""
+    if trained.method != edited.method:
+        return differences(trained, edited)
+    if trained.acting is None:
+        return []
+    old, new = trained.model_dump(mode="json"), edited.model_dump(mode="json")
+    return list(_changed(old, new, "", FREE | trained.acting | {"seed"}))
+
+
 def without_tasks(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """`settings` with no trace of these tasks, in the list or in a table by task name."""
     tables = {

@@ -14,7 +14,7 @@ from maskedrl.errors import UserError
 from maskedrl.nn import release
 from maskedrl.nn.capacity import Released
 from maskedrl.training.config import Config
-from maskedrl.training.continuation import without_tasks
+from maskedrl.training.continuation import unfit_edits, without_tasks
 from maskedrl.training.evaluation import Score, evaluate
 from maskedrl.training.folder import (
     CONFIG,
@@ -60,6 +60,11 @@ class Run:
         config = load_config(run.folder / CONFIG)
         if any(given.name != task.name for given, task in zip(config.tasks, run.tasks, strict=False)):
             raise UserError(f"{run.folder}: {CONFIG} and {MANIFEST} list different tasks. Undo the edit.")
+        if found := unfit_edits(run.config, config):
+            raise UserError(
+                f"{run.folder / CONFIG}: {'; '.join(found)}. Only settings for acting can change after "
+                "training. Undo the edit."
+            )
         return cls(run.folder, config, run.tasks, run.capacity)
 
     @classmethod

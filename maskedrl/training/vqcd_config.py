@@ -38,6 +38,7 @@ class VQCDConfig(Config):
     """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"small": SMALL}
+    acting = frozenset({"sampler", "sampling_steps", "target_return", "guidance", "temperature"})
 
     method: Literal["vqcd"] = "vqcd"
     strategy: Literal["masks"] = "masks"
