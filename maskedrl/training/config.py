@@ -64,8 +64,7 @@ class Config(Section):
     """A run's settings. A value comes from the user, else from the preset, else from its field."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    # The method's settings that may be edited after training. With None, no edit is checked.
-    acting: ClassVar[frozenset[str] | None] = None
+    acting: ClassVar[frozenset[str]] = frozenset()  # the method's settings that may be edited after training
 
     method: str
     strategy: str = "none"  # against forgetting; each method narrows it to those that it can use

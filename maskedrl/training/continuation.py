@@ -29,8 +29,6 @@ def unfit_edits(trained: Config, edited: Config) -> list[str]:
     """What `edited` changes that the learned weights depend on. Its seed only seeds the evaluation."""
     if trained.method != edited.method:
         return differences(trained, edited)
-    if trained.acting is None:
-        return []
     old, new = trained.model_dump(mode="json"), edited.model_dump(mode="json")
     return list(_changed(old, new, "", FREE | trained.acting | {"seed"}))
 

@@ -53,7 +53,6 @@ class P2DT(Method):
         self._admit(task)
 
     def keep_tasks(self, count: int) -> None:
-        set_task(self.network, 0)
         super().keep_tasks(count)
         del self.units[count:]
 

@@ -8,7 +8,7 @@ import torch
 import maskedrl
 from maskedrl.errors import UserError
 from maskedrl.training import METHODS, Run
-from tests.runs import contents
+from tests.runs import TRANSFORMER, contents
 
 
 @pytest.fixture
@@ -118,3 +118,13 @@ def test_odd_paths_are_names_or_are_refused(tiny, write_data, tmp_path, monkeypa
     ):
         with pytest.raises(UserError, match="Cannot reach"):
             attempt()
+
+
+def test_a_transformer_takes_edits_for_acting_alone(tiny, tmp_path):
+    maskedrl.train(TRANSFORMER | {"method": "p2dt", "tasks": tiny()["tasks"][2:]}, tmp_path)
+    before = maskedrl.load_policy(tmp_path).act(np.ones(5))
+    edit(tmp_path / "config.json", target_returns={"../filed": -5}, context=1)
+    assert not np.array_equal(maskedrl.load_policy(tmp_path).act(np.ones(5)), before)
+    edit(tmp_path / "config.json", heads=2)
+    with pytest.raises(UserError, match="heads was 1 and is 2"):
+        maskedrl.load_policy(tmp_path)
