@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Adagrad, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maskedrl.errors import UserError
@@ -172,6 +172,9 @@ def hold_newest(optimizer: Optimizer, store: Store) -> None:
             if "param_names" in group:
                 path, dot, name = store.names[0].rpartition(".")
                 group["param_names"].insert(found[-1] + 1, f"{path}{dot}task{store.tasks[-1]}_{name}")
+            if isinstance(optimizer, Adagrad):  # in torch 2.11 only its constructor makes state
+                options = {key: group[key] for key in ("initial_accumulator_value", "fused")}
+                optimizer.state.update(Adagrad([newest], **options).state)
             return
 
 

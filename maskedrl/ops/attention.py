@@ -31,7 +31,7 @@ def attention(
     it does not see must still be finite.
     """
     _check(query, pairs, prompt, valid, heads, rows)
-    first, _, step = rows.indices(pairs.shape[0])
+    first, _, step = _indices(rows, pairs.shape[0])
     backend = backend_for("attention", query, pairs, prompt)
     if backend == REFERENCE:
         return _reference(query, pairs, prompt, valid, heads, first, step, *dropout)
@@ -41,12 +41,19 @@ def attention(
     return _Attention.apply(*arguments, backend)
 
 
+def _indices(rows: slice, length: int) -> tuple[int, int, int]:
+    """`rows.indices(length)` for rising rows, which torch 2.11 cannot compile."""
+    ends = rows.start or 0, length if rows.stop is None else rows.stop
+    first, stop = [max(end + length, 0) if end < 0 else min(end, length) for end in ends]
+    return first, stop, 1 if rows.step is None else rows.step
+
+
 def _check(
     query: Tensor, pairs: Tensor, prompt: Tensor | None, valid: Tensor | None, heads: int, rows: slice
 ) -> None:
     if query.dim() == pairs.dim() == 3:
         (queries, channels, batch), length = query.shape, pairs.shape[0]
-        first, stop, step = rows.indices(length)
+        first, stop, step = _indices(rows, length)
         if (
             pairs.shape[1:] == (2 * channels, batch)
             and (prompt is None or prompt.shape[1:] == (2 * channels,))
