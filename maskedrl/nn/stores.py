@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from maskedrl.errors import UserError
 from maskedrl.masks import Layout, balanced_owners, pack_bits, pack_values, unpack_bits
 from maskedrl.nn.host import Registry, Slot, TaskModule, copy_of, like, resize
+from maskedrl.ops.expand import pack
 
 Seed = int | Sequence[int]
 
@@ -121,16 +122,16 @@ def keep_packed(
     for task, mask in enumerate(masks):
         mask = mask.to(dense.device)
         if slot.pretrained or dense.is_meta:
-            values = dense.new_zeros(counts[task])
+            values, bits = dense.new_zeros(counts[task]), pack_bits(mask, slot.layout)
         else:
-            values = pack_values(dense, mask, slot.layout)
+            values, bits = pack(dense, mask, slot.layout)
         if shares:
             values *= (sum(shares[: task + 1]) if slot.read_earlier else shares[task]) ** -0.5
             # Equal shares get equal lengths despite rounding, so that one compilation serves them all.
             length = max(count for count, share in zip(counts, shares, strict=True) if share == shares[task])
-            values = F.pad(values, (0, length - counts[task]))
+            values = F.pad(values, (0, length - counts[task])) if length > counts[task] else values
         entries[f"task{task}", ""] = like(tensor, values)
-        entries[f"task{task}", "_bits"] = pack_bits(mask, slot.layout)
+        entries[f"task{task}", "_bits"] = bits
     _install(places, slot, entries)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskedrl.masks import BLOCK, Layout
-from maskedrl.masks.layout import blocked_mask
+from maskedrl.masks.layout import blocked_mask, pack_bits, pack_values
 from maskedrl.ops.backend import REFERENCE, launch, select
 from maskedrl.ops.library import kernel, lacks_memory
 
@@ -40,7 +40,9 @@ def _ranks(bits: Tensor) -> Tensor:
 
 
 def pack(dense: Tensor, mask: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """`masks.pack_values` and `masks.pack_bits` by the C++ kernels, differentiably."""
+    """`masks.pack_values` and `masks.pack_bits`, differentiably, and on the CPU with no temporaries."""
+    if not dense.is_cpu or dense.dtype != torch.float32 or select("expand", dense.device) != "cpu":
+        return pack_values(dense, mask, layout), pack_bits(mask, layout)
     bits = torch.empty(layout.taps, layout.blocks, layout.outputs, dtype=torch.int64, device="cpu")
     owned = launch("cpu", "pack_bits", layout.by_output(mask).contiguous(), bits)
     return _Gather.apply(dense, bits, owned, layout, "cpu"), bits
