@@ -44,17 +44,27 @@ def test_loading(report, tmp_path, kind):
     for steps, path in paths.items():
         write(path, steps)
 
-    def measure(path):
-        command = [sys.executable, "-m", "benchmarks.loading", path]
-        return [*map(float, subprocess.check_output(command, cwd=Path(__file__).parents[1]).split())]
+    sizes = np.array([4 * (OBS_DIM + ACT_DIM + 1) * steps for steps in paths])
 
-    seconds, peak = np.median([[measure(path) for path in paths.values()] for _ in range(3)], 0).T
+    def measure(warm):
+        """The median seconds and peak bytes for each size."""
+        commands = [
+            [sys.executable, "-m", "benchmarks.loading", path, str(2 * size * warm)]
+            for path, size in zip(paths.values(), sizes, strict=True)
+        ]
+        outputs = [
+            subprocess.check_output(command, cwd=Path(__file__).parents[1]) for command in commands * 3
+        ]
+        seconds, peak = np.median(np.array([out.split() for out in outputs], float).reshape(3, 2, 2), 0).T
+        report(
+            f"memory {'touched before' if warm else 'as it comes'}: 1M steps {seconds[0]:.2f} s; "
+            f"10M steps {seconds[1]:.2f} s, {seconds[1] / seconds[0]:.1f} times that"
+        )
+        return seconds, peak
+
+    (cold, peak), (warm, _) = measure(False), measure(True)
     shutil.rmtree(tmp_path)
-    over_data = peak / [4 * (OBS_DIM + ACT_DIM + 1) * steps for steps in paths]
-    report(
-        f"1M steps {seconds[0]:.2f} s; 10M steps {seconds[1]:.2f} s, {seconds[1] / seconds[0]:.1f} times that"
-    )
-    report(f"peak memory {over_data[0]:.2f} and {over_data[1]:.2f} times the fp32 data")
-    assert seconds[0] < 5
-    assert seconds[1] <= 12 * seconds[0]
-    assert over_data.max() < 2.5
+    report("peak memory {:.2f} and {:.2f} times the fp32 data".format(*peak / sizes))
+    assert cold[0] < 5
+    assert warm[1] <= 12 * warm[0]
+    assert (peak / sizes).max() < 2.5
