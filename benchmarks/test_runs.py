@@ -91,8 +91,8 @@ def test_kills(configure, tmp_path, report, variant):
 
 
 def test_two_ranks(configure, tmp_path, report):
-    """Whole commands, with their start-up, on the small preset's networks."""
-    config, seconds = configure(4, steps=750), {}
+    """Whole commands, with their start-up, on the small preset's networks, for a fraction of its updates."""
+    config, seconds = configure(4, steps=2000), {}
     for ranks, launcher in ((1, []), (2, torchrun(free_port(), "--nproc-per-node=2"))):
         began = time.perf_counter()
         succeed(*launcher, "-m", "maskedrl", "train", config, "--out", tmp_path / str(ranks))
