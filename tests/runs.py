@@ -14,14 +14,14 @@ from maskedrl.training.packing import fingerprint
 
 TRANSFORMER = {"steps": 4, "episodes": 2, "width": 16, "hidden": 16, "context": 2, "batch_size": 4}
 TRANSFORMER |= {"max_timestep": 8, "dropout": 0.1, "warmup": 2, "fisher_batches": 2}
-TIMES = ("time", "seconds", "updates_per_second")
+COSTS = ("time", "seconds", "cpu_seconds", "updates_per_second", "peak_resident_bytes", "peak_gpu_bytes")
 
 
 def outcome(run):
-    """All of a run that must not depend on how it was interrupted or spread: everything but times."""
+    """All of a run that must not depend on how it was interrupted or spread: all but time and memory."""
 
     def parse(text):
-        return json.loads(text, object_hook=lambda d: {key: d[key] for key in d if key not in TIMES})
+        return json.loads(text, object_hook=lambda d: {key: d[key] for key in d if key not in COSTS})
 
     lines = [parse(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return {

@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 from maskedrl.data.optional import require
 
-for _module in ("filelock", "pydantic", "tqdm"):
+for _module in ("filelock", "psutil", "pydantic", "tqdm"):
     require(_module, "maskedrl.training")
 
 from maskedrl.training.config import Config, TaskConfig

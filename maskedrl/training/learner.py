@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from tqdm.auto import tqdm
 
 from maskedrl.data import Episodes
@@ -14,6 +15,7 @@ from maskedrl.training.checkpoint import Changes, Checkpoint, apply
 from maskedrl.training.config import Config
 from maskedrl.training.evaluation import Score, play
 from maskedrl.training.halt import Halt
+from maskedrl.training.memory import PeakMemory
 from maskedrl.training.method import Method, Phase
 from maskedrl.training.metrics import Line
 from maskedrl.training.packing import Tensors, nested, under
@@ -66,6 +68,7 @@ class Learner:
 
     def _run(self, phase: Phase, key: str, changes: Changes) -> None:
         config, checkpoint, label = self.config, self.checkpoint, f"{self.settings.name}: {phase.name}"
+        memory = PeakMemory(self.method.device)
         trainer = Trainer(phase, derive_seed(config.seed, self.settings.name, phase.name))
         if state := under("trainer", checkpoint.tensors):
             trainer.load_state_dict(state)
@@ -99,13 +102,21 @@ class Learner:
                 if report := trainer.advance():
                     if not math.isfinite(report.loss):
                         raise diverged(f"the loss is {report.loss}")
+                    memory.sample()
                     self._log("loss", trainer, **report._asdict())
                     bar.set_postfix(loss=f"{report.loss:.4f}", refresh=False)
                     bar.update(trainer.step - bar.n)
         assert report is not None
         trainer.optimizer.finish()
         checkpoint.phases[phase.name] = PhaseResult(
-            steps=phase.steps, loss=report.loss, seconds=trainer.seconds
+            steps=phase.steps,
+            loss=report.loss,
+            seconds=trainer.seconds,
+            cpu_seconds=trainer.cpu_seconds,
+            threads=torch.get_num_threads(),
+            device=checkpoint.device,
+            peak_resident_bytes=memory.resident,
+            peak_gpu_bytes=memory.gpu,
         )
         save({})
 

@@ -8,7 +8,12 @@ from maskedrl.training.evaluation import Score
 class PhaseResult(TypedDict):
     steps: int
     loss: float
-    seconds: float
+    seconds: float  # of updates, without saves and evaluations
+    cpu_seconds: float  # of the same, summed over the process's threads
+    threads: int
+    device: str
+    peak_resident_bytes: int  # the most that the process held at any loss report
+    peak_gpu_bytes: int | None  # the most that tensors held at once
 
 
 class Stage(TypedDict):

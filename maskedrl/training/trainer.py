@@ -48,6 +48,7 @@ class Trainer:
         # A reference cycle would keep a finished phase's data and graph until the next collection.
         self._replay = Graphed(partial(Trainer.update, proxy(self)), self.generator)
         self._start, self._reported = time.perf_counter(), 0.0
+        self._cpu_start = time.process_time()
 
     def update(self) -> Tensor:
         """One update, with no host sync. Returns the loss."""
@@ -86,12 +87,19 @@ class Trainer:
         """The time spent on updates."""
         return time.perf_counter() - self._start
 
+    @property
+    def cpu_seconds(self) -> float:
+        return time.process_time() - self._cpu_start
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         self.total.item()  # the device's queued updates still count
-        seconds = self.seconds
+        clocks = self.seconds, self.cpu_seconds
         yield
-        self._start = time.perf_counter() - seconds
+        self._set_clocks(*clocks)
+
+    def _set_clocks(self, seconds: float, cpu_seconds: float) -> None:
+        self._start, self._cpu_start = time.perf_counter() - seconds, time.process_time() - cpu_seconds
 
     def is_finite(self) -> bool:
         moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
@@ -100,7 +108,7 @@ class Trainer:
     def state_dict(self) -> Tensors:
         """A copy of all that the next update depends on, apart from the model."""
         state = {"step": torch.tensor(self.step), "total": self.total, "random": self.generator.get_state()}
-        state["seconds"] = torch.tensor([self.seconds, self._reported], dtype=torch.float64)
+        state["seconds"] = torch.tensor([self.seconds, self.cpu_seconds, self._reported], dtype=torch.float64)
         for index, moments in self.optimizer.state_dict()["state"].items():
             state |= nested(f"adam{index}", moments)
         return {key: snapshot(tensor) for key, tensor in state.items()}
@@ -109,7 +117,7 @@ class Trainer:
         self.step = int(state["step"])
         self.total.copy_(state["total"])
         self.generator.set_state(state["random"])
-        seconds, self._reported = state["seconds"].tolist()
-        self._start = time.perf_counter() - seconds
+        *clocks, self._reported = state["seconds"].tolist()
+        self._set_clocks(*clocks)
         moments = {index: under(f"adam{index}", state) for index in range(len(self.phase.parameters))}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
