@@ -2,7 +2,7 @@
 
     python benchmarks/p2dt_table.py benchmarks/data --work runs/p2dt-table --out benchmarks/results/p2dt.json
 
-The data folder is what collect_medium.py wrote. Each finished stage is kept in --work under a hash of the
+The data folder holds the suite locomotion-medium. Each finished stage is kept in --work under a hash of the
 settings that it depends on, so the script resumes, and runs that begin alike share those stages. A run is
 still, to the bit, what `maskedrl.train` gives. Delete --work if the code or the data has changed.
 """

@@ -4,12 +4,14 @@ import json
 import sys
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from maskedrl import data, envs
 from maskedrl.cli.tables import print_scores, print_stage, print_summary
+from maskedrl.envs.recipes import collect_suite
 from maskedrl.errors import UserError
 from maskedrl.training import Run, train
 from maskedrl.training.settings import ConfigSource
@@ -46,16 +48,26 @@ def discard_command(run: str) -> None:
     print(f"Discarded {', '.join(names)}." if names else f"{run} has no unfinished task.")
 
 
-def collect_command(
-    policy: str, out: str, env: str | None = None, env_kwargs: str = "{}", **options: Any
-) -> None:
+def collect_command(policies: list[str], out: str, seed: int = 0, **options: Any) -> None:
+    from_recipes = len(policies) == 1 and policies[0].lower().endswith(".toml")
+    if stray := [key for key in options if (key in ("suite", "actors")) != from_recipes]:
+        where = "belongs in the file of recipes" if from_recipes else "needs a .toml file of recipes"
+        raise UserError(f"--{stray[0].replace('_', '-')} {where}.")
+    if from_recipes:
+        suite = options.pop("suite", None)
+        for folder, new in collect_suite(policies[0], suite, out=out, seed=seed, progress=True, **options):
+            _print_dataset(folder, "" if new else " (already there, and kept)")
+        return
+    env, env_kwargs = options.pop("env", None), options.pop("env_kwargs", "{}")
     try:
-        arguments = {**json.loads(env_kwargs)}
+        options["env_kwargs"] = {**json.loads(env_kwargs)}
     except (TypeError, ValueError) as error:
         raise UserError(f"--env-kwargs must be a JSON object, not {env_kwargs!r}.") from error
-    episodes = data.load(envs.collect(policy, env, out=out, env_kwargs=arguments, progress=True, **options))
-    print(
-        f"{out}: {len(episodes.actions):,} steps in {len(episodes):,} episodes, "
-        f"mean return {episodes.mean_return:.1f}",
-        flush=True,
-    )
+    _print_dataset(envs.collect(policies, env, out=out, seed=seed, progress=True, **options))
+
+
+def _print_dataset(folder: Path, note: str = "") -> None:
+    episodes = data.load(folder)
+    returns = "no rewards" if episodes.mean_return is None else f"mean return {episodes.mean_return:.1f}"
+    size = f"{len(episodes.actions):,} steps in {len(episodes):,} episodes"
+    print(f"{folder}: {size}, {returns}{note}", flush=True)

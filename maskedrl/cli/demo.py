@@ -33,7 +33,7 @@ def demo_command(out: str = "runs/demo", **overrides: Any) -> None:
     steps = min(max(DATA_PER_UPDATE * config.steps, LEAST_DATA), MOST_DATA)
     for name, policy in POLICIES.items():
         seed = derive_seed(config.seed, name, "data")
-        collect_command(policy, str(folder / DATA_FOLDER / policy), steps=steps, seed=seed)
+        collect_command([policy], str(folder / DATA_FOLDER / policy), steps=steps, seed=seed)
     train_command(config, str(folder))
 
 

@@ -51,18 +51,32 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument("--seed", type=int, metavar="N", help="replaces the configured seed")
         each.add_argument("--device", help="cpu, cuda or cuda:N")
 
-    collect = command("collect", "commands", "record a policy as a Minari dataset")
+    collect = command("collect", "commands", "record policies as a Minari dataset, or a suite of datasets")
     collect.add_argument(
-        "policy",
+        "policies",
         metavar="POLICY",
-        help="hopper-medium, walker2d-medium, halfcheetah-medium or MODULE:FUNCTION",
+        nargs="+",
+        help="hopper-medium, walker2d-medium, halfcheetah-medium, scripted (Meta-World's experts), ACTOR.npz "
+        "or MODULE:FUNCTION; several take equal shares. Or RECIPES.toml, with --suite",
     )
-    collect.add_argument("--out", metavar="DIR", required=True, help="a new folder for the dataset")
+    collect.add_argument("--out", metavar="DIR", required=True, help="a new folder; a suite's go inside it")
     collect.add_argument("--env", metavar="ID", help="a Gymnasium id; a built-in policy has its own")
     collect.add_argument("--env-kwargs", metavar="JSON", help="the environment's arguments, as an object")
-    collect.add_argument("--steps", type=int, metavar="N", default=100_000, help="default: %(default)s")
+    collect.add_argument("--steps", type=int, metavar="N", help="default: 100000")
+    collect.add_argument("--successes", type=int, metavar="N", help="instead, keep N successful episodes")
     collect.add_argument("--noise", type=float, metavar="STD", help="Gaussian noise added to the actions")
+    collect.add_argument(
+        "--sample", action="store_true", default=None, help="draw from an actor file's own distribution"
+    )
+    collect.add_argument(
+        "--steer",
+        action="store_true",
+        default=None,
+        help="turn a forward-running policy towards Ant-dir's goal",
+    )
     collect.add_argument("--seed", type=int, metavar="N", default=0, help="default: %(default)s")
+    collect.add_argument("--suite", metavar="NAME", help="the suite of RECIPES.toml to collect")
+    collect.add_argument("--actors", metavar="DIR", help="the folder with that suite's .npz actor files")
 
     info = command("info", "info", "show versions, devices and the back end of each operator")
     info.add_argument("--check", action="store_true", help="compare every kernel with plain PyTorch")

@@ -2,7 +2,7 @@
 
 from maskedrl.envs.collection import collect
 from maskedrl.envs.environments import Spaces, make, spaces
-from maskedrl.envs.policies import BUILTIN_POLICIES, BuiltinPolicy
+from maskedrl.envs.policies import BUILTIN_POLICIES, BuiltinPolicy, Source
 from maskedrl.envs.rollouts import Policy, Rollouts, rollout
 from maskedrl.envs.scores import normalized_score
 
@@ -11,6 +11,7 @@ __all__ = [
     "BuiltinPolicy",
     "Policy",
     "Rollouts",
+    "Source",
     "Spaces",
     "collect",
     "make",

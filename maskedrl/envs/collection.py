@@ -1,11 +1,10 @@
-"""Recording a behaviour policy as a Minari dataset."""
+"""Recording behaviour policies as a Minari dataset."""
 
 import copy
-import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,61 +13,71 @@ import numpy as np
 from maskedrl.data.minari_folder import PARTIAL
 from maskedrl.data.optional import require
 from maskedrl.data.paths import user_path
-from maskedrl.envs.environments import EnvKwargs, Spaces, make
-from maskedrl.envs.policies import Behaviour, BuiltinPolicy, resolve
+from maskedrl.envs.environments import EnvKwargs, Spaces, make, succeeded
+from maskedrl.envs.policies import Behaviour, Source
 from maskedrl.errors import UserError
 
 if TYPE_CHECKING:
     from gymnasium import Env
     from minari.data_collector import EpisodeBuffer
 
+Given = str | Path | Behaviour | Source
+
+DEFAULT_STEPS = 100_000
+MOST_FAILURES = 100  # in a row, before a search for successful episodes is given up
+
 
 def collect(
-    policy: str | Behaviour,
+    policy: Given | Sequence[Given],
     env_id: str | None = None,
     *,
     out: str | os.PathLike[str],
-    steps: int = 100_000,
+    steps: int | None = None,
+    successes: int | None = None,
     noise: float | None = None,
+    sample: bool = False,
+    steer: bool = False,
     seed: int = 0,
     env_kwargs: EnvKwargs = None,
     progress: bool = False,
 ) -> Path:
-    """Record exactly `steps` steps in a new Minari folder `out`, which appears whole or not at all.
+    """Record a new Minari folder `out`, which appears whole or not at all.
 
-    `policy` is a key of BUILTIN_POLICIES, "module:function", or a callable from one observation to one
-    action. The recorded action is clip(clip(action) + noise * N(0, 1)), in the environment's units.
-    A built-in policy has its own `env_id` and `noise`; any other needs `env_id` and has noise 0.
-    `progress` shows a bar if standard error is a terminal.
+    It holds exactly `steps` steps (default 100,000), or else `successes` successful episodes and no others.
+    Several policies take equal shares in turn, changing between episodes. `noise`, `sample` and `steer`
+    make a `Source` of each policy that is not one already. The recorded action is
+    clip(clip(action) + noise * N(0, 1)), in the environment's units. Only a built-in policy needs no
+    `env_id`. `progress` shows a bar if standard error is a terminal.
     """
-    behaviour = resolve(policy)
-    if isinstance(behaviour, BuiltinPolicy):
-        env_id, noise = env_id or behaviour.env_id, behaviour.noise if noise is None else noise
-    noise = noise or 0.0
+    given = policy if isinstance(policy, Sequence) and not isinstance(policy, str) else [policy]
+    sources = [each if isinstance(each, Source) else Source(each, noise, sample, steer) for each in given]
+    if not sources:
+        raise UserError("Give at least one policy.")
+    env_id = env_id or next((source.builtin.env_id for source in sources if source.builtin), None)
     if env_id is None:
         raise UserError("Name the environment: only a built-in policy knows its own.")
-    if steps < 1 or seed < 0:
-        raise UserError(f"steps must be at least 1 and seed at least 0, not {steps} and {seed}.")
-    if not 0 <= noise < math.inf:
-        raise UserError(f"noise must be a standard deviation of 0 or more, not {noise}.")
+    if steps is not None and successes is not None:
+        raise UserError("Give steps or successes, not both.")
+    total = next(amount for amount in (successes, steps, DEFAULT_STEPS) if amount is not None)
+    if total < 1 or seed < 0:
+        raise UserError(f"steps or successes must be at least 1 and seed at least 0, not {total} and {seed}.")
     folder = user_path(out).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out} already exists and is never overwritten. Choose a new folder.")
 
-    name = policy if isinstance(policy, str) else getattr(policy, "__name__", type(policy).__name__)
-    description = f"{name} in {env_id}, action noise {noise}, seed {seed}"
+    description = f"{', '.join(map(str, sources))} in {env_id}, seed {seed}"
+    unit = "episode" if successes else "step"
     tqdm = require("tqdm", "Collecting data").tqdm
     with make(env_id, env_kwargs) as env:
-        spaces = Spaces.of(env)
+        recorder = _Recorder(env, sources, seed)
         with (
             _staging(folder) as staging,
-            tqdm(total=steps, desc=f"collect {name}", unit="step", disable=None if progress else True) as bar,
+            tqdm(total=total, desc=folder.name, unit=unit, disable=None if progress else True) as bar,
         ):
             # A folder of our own inside the private one, so that it has the usual permissions.
             draft = Path(staging, "dataset")
             storage = _new_storage(draft, env, folder.name, description)
-            recorder = _Recorder(env, spaces, behaviour, noise, seed)
-            storage.update_episodes(recorder.episodes(steps, bar))
+            storage.update_episodes((recorder.successes if successes else recorder.steps)(total, bar))
             if recorder.cut_short:
                 storage.update_episode_metadata([{PARTIAL: True}], [storage.total_episodes - 1])
             try:
@@ -106,20 +115,43 @@ def _new_storage(folder: Path, env: "Env", name: str, description: str) -> Any:
 
 
 class _Recorder:
-    def __init__(self, env: "Env", spaces: Spaces, behaviour: Behaviour, noise: float, seed: int) -> None:
-        self.env, self.spaces, self.behaviour, self.noise = env, spaces, behaviour, noise
+    def __init__(self, env: "Env", sources: Sequence[Source], seed: int) -> None:
+        self.env, self.spaces = env, Spaces.of(env)
         # Separate streams, so that datasets of different noise share their initial states.
-        self.resets, self.errors = np.random.default_rng(seed).spawn(2)
+        samples = np.random.default_rng(seed)
+        self.resets, self.errors = samples.spawn(2)
+        self.players = [(source.behaviour(env, samples), source.std) for source in sources]
         self.cut_short = False
 
-    def episodes(self, steps: int, bar: Any) -> Iterator["EpisodeBuffer"]:
-        while steps:
-            episode = self._episode(steps)
-            steps -= len(episode)
+    def steps(self, total: int, bar: Any) -> Iterator["EpisodeBuffer"]:
+        done = 0
+        while done < total:
+            episode, _ = self._episode(*self._player(done, total), most=total - done)
+            done += len(episode)
             bar.update(len(episode))
             yield episode
 
-    def _episode(self, most: int) -> "EpisodeBuffer":
+    def successes(self, total: int, bar: Any) -> Iterator["EpisodeBuffer"]:
+        self.spaces.check_time_limit()
+        for done in range(total):
+            yield self._success(*self._player(done, total))
+            bar.update()
+
+    def _player(self, done: int, total: int) -> tuple[Behaviour, float]:
+        return self.players[done * len(self.players) // total]
+
+    def _success(self, behaviour: Behaviour, noise: float) -> "EpisodeBuffer":
+        for _ in range(MOST_FAILURES):
+            episode, success = self._episode(behaviour, noise)
+            if success is None:
+                raise UserError(f"{self.spaces.env_id} does not report success. Give steps instead.")
+            if success:
+                return episode
+        raise UserError(f"The policy failed {MOST_FAILURES} times in a row in {self.spaces.env_id}.")
+
+    def _episode(
+        self, behaviour: Behaviour, noise: float, most: int | None = None
+    ) -> tuple["EpisodeBuffer", bool | None]:
         from minari.data_collector import EpisodeBuffer
 
         seed = int(self.resets.integers(2**31))
@@ -128,17 +160,19 @@ class _Recorder:
         observations, rewards = [copy.deepcopy(observation)], []
         actions: list[np.ndarray] = []
         terminated = truncated = False
+        success = None
         while not (terminated or truncated or len(actions) == most):
-            action = self.spaces.actions(self.behaviour(observation))
-            action = self.spaces.clip(action + self.errors.normal(0, self.noise, action.shape))
+            action = self.spaces.actions(behaviour(observation))
+            action = self.spaces.clip(action + self.errors.normal(0, noise, action.shape))
             action = action.reshape(self.env.action_space.shape or ())
-            observation, reward, terminated, truncated, _ = self.env.step(action.copy())
+            observation, reward, terminated, truncated, info = self.env.step(action.copy())
+            success = succeeded(info, success)
             observations.append(copy.deepcopy(observation))
             actions.append(action)
             rewards.append(float(reward))
         self.cut_short = not (terminated or truncated)
         earlier = [False] * (len(actions) - 1)
-        return EpisodeBuffer(
+        episode = EpisodeBuffer(
             seed=seed,
             observations=_stack(observations),
             actions=np.stack(actions),
@@ -146,6 +180,7 @@ class _Recorder:
             terminations=[*earlier, bool(terminated)],
             truncations=[*earlier, bool(truncated) or self.cut_short],
         )
+        return episode, success
 
 
 def _stack(steps: list[Any]) -> Any:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,18 @@ EnvKwargs = Mapping[str, Any] | None
 def make(env_id: str, env_kwargs: EnvKwargs = None) -> "Env":
     """`gymnasium.make`, with a wrong id or argument reported as a UserError."""
     gym = require("gymnasium", f"Running {env_id}")
+    import_module("maskedrl.envs.registry")
     try:
         with _mujoco_warnings_logged():
             return gym.make(env_id, **{"disable_env_checker": True, **(env_kwargs or {})})
     except (gym.error.Error, AssertionError, ImportError, OSError, TypeError, ValueError) as error:
         raise UserError(f"Cannot make the environment {env_id!r}: {error}") from error
+
+
+def succeeded(info: Mapping[str, Any], earlier: bool | None) -> bool | None:
+    """Whether this step or an earlier one reported success; None while no step has reported either way."""
+    reported = info.get("success", info.get("is_success"))
+    return earlier if reported is None else earlier or bool(reported)
 
 
 @contextmanager
@@ -84,6 +92,13 @@ class Spaces:
             raise UserError(
                 f"{episodes.source}, key 'observations': has the parts {list(episodes.observation_keys)}, "
                 f"but {self.env_id} has {list(self.observation_keys)}."
+            )
+
+    def check_time_limit(self) -> None:
+        if self.time_limit is None:
+            raise UserError(
+                f"{self.env_id} has no time limit, so an episode might never end. "
+                "Set max_episode_steps in env_kwargs."
             )
 
     def actions(self, given: Any, *batch: int) -> np.ndarray:

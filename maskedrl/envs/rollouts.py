@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from maskedrl.data import flatten_observation
-from maskedrl.envs.environments import EnvKwargs, Spaces, make
+from maskedrl.envs.environments import EnvKwargs, Spaces, make, succeeded
 from maskedrl.errors import UserError
 
 Watch = Callable[[Any], object]
@@ -25,10 +25,16 @@ class Policy(Protocol):
 class Rollouts:
     returns: np.ndarray  # (episodes,) float64
     lengths: np.ndarray  # (episodes,) int64
+    successes: np.ndarray | None  # (episodes,) bool: at any step. None if the environment reports none
 
     @property
     def mean_return(self) -> float:
         return float(self.returns.mean())
+
+    @property
+    def success(self) -> float | None:
+        """The share of episodes that succeeded."""
+        return None if self.successes is None else float(self.successes.mean())
 
 
 def rollout(
@@ -52,17 +58,14 @@ def rollout(
         first = {**(env_kwargs or {}), "render_mode": "rgb_array"} if watch else env_kwargs
         envs = [stack.enter_context(make(env_id, env_kwargs if i else first)) for i in range(episodes)]
         spaces = Spaces.of(envs[0])
-        if spaces.time_limit is None:
-            raise UserError(
-                f"{env_id} has no time limit, so an episode might never end. "
-                "Set max_episode_steps in env_kwargs."
-            )
+        spaces.check_time_limit()
         keys, action_shape = spaces.observation_keys, envs[0].action_space.shape
         observations = np.stack(
             [flatten_observation(env.reset(seed=seed + i)[0], keys) for i, env in enumerate(envs)]
         )
         rewards, returns, lengths = np.zeros(episodes), np.zeros(episodes), np.zeros(episodes, np.int64)
         running = np.ones(episodes, bool)
+        successes: list[bool | None] = [None] * episodes
         policy.reset(seed=seed)
         while running.any():
             if watch and running[0]:
@@ -73,10 +76,12 @@ def rollout(
             rewards[:] = 0
             lengths += running
             for i in np.flatnonzero(running):
-                observation, rewards[i], terminated, truncated, _ = envs[i].step(
+                observation, rewards[i], terminated, truncated, info = envs[i].step(
                     actions[i].reshape(action_shape)
                 )
                 observations[i] = flatten_observation(observation, keys)
+                successes[i] = succeeded(info, successes[i])
                 running[i] = not (terminated or truncated)
             returns += rewards
-    return Rollouts(returns, lengths)
+    reported = any(success is not None for success in successes)
+    return Rollouts(returns, lengths, np.array(successes, bool) if reported else None)

@@ -20,6 +20,7 @@ class Score(TypedDict):
     mean_return: float
     std_return: float
     normalized_score: float | None  # D4RL's, where it has reference returns
+    success: float | None  # the share of episodes, where the environment reports it
     returns: list[float]
     lengths: list[int]
 
@@ -57,6 +58,7 @@ def play(method: Method, config: Config, task: int, watch: Watch | None = None) 
         mean_return=played.mean_return,
         std_return=float(np.std(played.returns)),
         normalized_score=envs.normalized_score(settings.env, played.mean_return),
+        success=played.success,
         returns=played.returns.tolist(),
         lengths=played.lengths.tolist(),
     )

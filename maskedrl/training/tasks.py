@@ -28,8 +28,7 @@ def open_task(task: TaskConfig) -> tuple[TaskInfo, data.Episodes]:
     if task.env is not None:
         spaces = envs.spaces(task.env, task.env_kwargs)
         spaces.check(episodes)
-        if spaces.time_limit is None:
-            raise UserError(f"{task.env} has no time limit. Set max_episode_steps in env_kwargs.")
+        spaces.check_time_limit()
         if episodes.assumed_time_limit not in (None, spaces.time_limit):
             raise UserError(
                 f"{episodes.source} has no key 'timeouts', and D4RL's time limit of "
