@@ -2,13 +2,17 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
 
-.PHONY: demo test lint sanitize benchmarks
+.PHONY: demo test test-metaworld lint sanitize benchmarks
 
 demo: .venv-demo/ready
 	.venv-demo/bin/maskedrl demo $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/pytest $(ARGS)
+
+test-metaworld: .venv-test/metaworld/ready
+	PYTHONPATH=$(<D) .venv-test/bin/python -c 'import metaworld'
+	PYTHONPATH=$(<D) .venv-test/bin/pytest tests/envs $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -25,6 +29,11 @@ benchmarks: .venv-test/ready
 INSTALL_demo := '.[sim]'
 INSTALL_test := --editable '.[sim,dev]'
 .venv-demo/ready: $(wildcard maskedrl/*.py maskedrl/*/*.py)
+
+# Meta-World pins an older MuJoCo, so the two go in a folder that only their tests see.
+.venv-test/metaworld/ready: .venv-test/ready
+	.venv-test/bin/pip install --quiet --no-deps --upgrade --target $(@D) metaworld==3.1.2 mujoco==3.3.0
+	touch $@
 
 .venv-%/ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)

@@ -56,11 +56,9 @@ def collect(
     env_id = env_id or next((source.builtin.env_id for source in sources if source.builtin), None)
     if env_id is None:
         raise UserError("Name the environment: only a built-in policy knows its own.")
-    if steps is not None and successes is not None:
-        raise UserError("Give steps or successes, not both.")
-    total = next(amount for amount in (successes, steps, DEFAULT_STEPS) if amount is not None)
-    if total < 1 or seed < 0:
-        raise UserError(f"steps or successes must be at least 1 and seed at least 0, not {total} and {seed}.")
+    total = dataset_size(steps, successes)
+    if seed < 0:
+        raise UserError(f"seed must be at least 0, not {seed}.")
     folder = user_path(out).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out} already exists and is never overwritten. Choose a new folder.")
@@ -85,6 +83,16 @@ def collect(
             except OSError as error:
                 raise UserError(f"Cannot create {out}: {error.strerror}. Choose a new folder.") from error
     return user_path(out)
+
+
+def dataset_size(steps: int | None, successes: int | None) -> int:
+    """Whichever is given."""
+    if steps is not None and successes is not None:
+        raise UserError("Give steps or successes, not both.")
+    size = next(amount for amount in (successes, steps, DEFAULT_STEPS) if amount is not None)
+    if size < 1:
+        raise UserError(f"{'steps' if successes is None else 'successes'} must be at least 1, not {size}.")
+    return size
 
 
 def _staging(folder: Path) -> "tempfile.TemporaryDirectory[str]":

@@ -4,13 +4,13 @@ import tomllib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
 from maskedrl.data.paths import user_path
 from maskedrl.envs.actors import Actor
-from maskedrl.envs.collection import collect
+from maskedrl.envs.collection import collect, dataset_size
 from maskedrl.envs.policies import Source
 from maskedrl.errors import UserError
 
@@ -23,6 +23,11 @@ class Recipe(BaseModel):
     env_kwargs: dict[str, JsonValue] = {}
     steps: int | None = Field(None, ge=1, strict=True)
     successes: int | None = Field(None, ge=1, strict=True)
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        dataset_size(self.steps, self.successes)
+        return self
 
 
 FolderName = Annotated[str, Field(pattern=r"^\w[-.\w]*$")]

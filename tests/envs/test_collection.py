@@ -60,6 +60,24 @@ def test_noise_is_seeded_and_clipped(tmp_path, countdown):
     assert first[:, 0].min() < first[:, 0].max() == 2
 
 
+def test_policies_take_equal_shares_of_whole_episodes(tmp_path, countdown, actor_file):
+    policies = [actor_file(), envs.Source(constant, noise=0), lambda _: [-1, 2]]
+    episodes = data.load(envs.collect(policies, countdown, out=tmp_path / "out", steps=90, noise=0.01))
+    played = [set(episode.actions[:, 0].round()) for episode in episodes]
+    assert list(dict.fromkeys(map(tuple, played))) == [(0,), (1,), (-1,)]
+    assert np.unique(episodes.actions[:, 0].round(), return_counts=True)[1] == pytest.approx(30, abs=4)
+    assert (episodes.actions[:, 0] == 1).sum() >= 26  # a Source keeps its own noise
+    assert not (episodes.actions[:, 0] == -1).any()
+
+
+def test_only_successful_episodes_are_kept(tmp_path, countdown, monkeypatch):
+    out = envs.collect(constant, countdown, out=tmp_path / "a", successes=7, env_kwargs={"report": "success"})
+    assert data.load(out).lengths.tolist() == [5] * 7
+    monkeypatch.setattr("maskedrl.envs.collection.MOST_FAILURES", 2)
+    with pytest.raises(UserError, match="failed 2 times in a row"):
+        envs.collect(constant, countdown, out=tmp_path / "b", successes=50, env_kwargs={"report": "success"})
+
+
 def test_a_policy_is_imported_from_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "own_policy.py").write_text("def act(observation):\n    return 1.5\n")
     monkeypatch.chdir(tmp_path)
@@ -105,6 +123,13 @@ def test_an_interruption_leaves_nothing(tmp_path, countdown):
         ("hopper-medium", "Pendulum-v1", {}, "11 observations of Hopper-v5"),
         ("hopper-medium", None, {"steps": 0}, "steps"),
         ("hopper-medium", None, {"noise": float("nan")}, "noise"),
+        ("hopper-medium", None, {"sample": True}, "can be sampled"),
+        ("hopper-medium", None, {"steer": True}, "AntDir"),
+        ("hopper-medium", None, {"successes": 1}, "does not report success"),
+        ("hopper-medium", None, {"successes": 1, "steps": 1}, "not both"),
+        ("scripted", "Pendulum-v1", {}, "MetaWorld"),
+        ("absent.npz", "Pendulum-v1", {}, "not shipped"),
+        ([], "Pendulum-v1", {}, "at least one policy"),
         (constant, None, {}, "Name the environment"),
         (constant, "Pendulum-v1", {}, r"shape \(2,\)"),
         (lambda _: None, "Pendulum-v1", {}, "returned None"),

@@ -30,6 +30,15 @@ def test_episodes_run_side_by_side_in_a_constant_batch(countdown, nested):
     assert np.stack(policy.rewards)[:, 0].tolist() == [0, 2, 1, 0, 0]
 
 
+@pytest.mark.parametrize("key", ["success", "is_success"])
+def test_success_counts_at_any_step(countdown, key):
+    policy = Recording(lambda observations: observations)
+    result = envs.rollout(policy, countdown, episodes=5, env_kwargs={"report": key})
+    assert result.successes.tolist() == [False, False, False, True, True]
+    assert result.success == 0.4
+    assert envs.rollout(policy, countdown, episodes=5).success is None
+
+
 def test_an_episode_depends_on_its_seed_alone():
     policy = Recording(lambda observations: observations[:, 2:])
     together = envs.rollout(policy, "Pendulum-v1", episodes=3, seed=4).returns
