@@ -1,4 +1,4 @@
-"""Denoising diffusion over sequences whose first slot is given (Section 3.2 of the VQ-CD paper).
+"""Denoising diffusion over sequences whose first state is given (Section 3.2 of the VQ-CD paper).
 
 Sequences are (B, F, H): batch, features, horizon. Steps k count from 0, the least noisy.
 """
@@ -22,6 +22,23 @@ class Denoiser(Protocol):
 
     def denoise(self, x: Tensor, shifts: Tensor, /) -> Tensor:
         """(B, F, H), (B, S) -> (B, F, H)."""
+
+
+class Padded:
+    """Lets a denoiser of `width` features serve sequences that fill only its `columns` (F,).
+
+    The other columns are zero going in and dropped coming out, so they take neither noise nor loss.
+    """
+
+    def __init__(self, net: Denoiser, columns: Tensor, width: int) -> None:
+        self.net, self.columns, self.width = net, columns, width
+
+    def condition(self, step: Tensor, ret: Tensor, keep: Tensor | None = None) -> Tensor:
+        return self.net.condition(step, ret, keep)
+
+    def denoise(self, x: Tensor, shifts: Tensor, /) -> Tensor:
+        wide = x.new_zeros(len(x), self.width, x.shape[2]).index_copy(1, self.columns, x)
+        return self.net.denoise(wide, shifts).index_select(1, self.columns)
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
@@ -72,11 +89,15 @@ class Diffusion(nn.Module):
         ret: Tensor,
         dropout: float,
         generator: torch.Generator,
+        given: int | None = None,
     ) -> Tensor:
         """Equation 1 on sequences (B, F, H) with returns (B, 1), each dropped with probability `dropout`.
 
         Slot 0 stays clean, as it is when acting, and carries no loss. Nor do slots where `valid` (B, H) is
         false, which lie past the end of an episode.
+
+        With `given`, only that many leading features of slot 0 stay clean. The rest of it is the action
+        to take, whose error counts as much as that of all later slots together.
         """
         batch, device = len(clean), clean.device
         step = torch.randint(self.steps, (batch,), generator=generator, device=device)
@@ -84,10 +105,11 @@ class Diffusion(nn.Module):
         noise = torch.randn(clean.shape, generator=generator, device=device)
         signal, sigma = self.scales[step].unbind(1)
         noisy = torch.addcmul(signal * clean, sigma, noise)
-        noisy[..., 0] = clean[..., 0]
+        noisy[:, :given, 0] = clean[:, :given, 0]
         predicted = net.denoise(noisy, net.condition(step, ret, keep))
-        wanted = noise if self.target == "noise" else clean
-        return masked_mean((predicted - wanted).square().mean(1)[:, 1:], valid[:, 1:])
+        errors = (predicted - (noise if self.target == "noise" else clean)).square()
+        later = masked_mean(errors.mean(1)[:, 1:], valid[:, 1:])
+        return later if given in (None, clean.shape[1]) else later + errors[:, given:, 0].mean()
 
 
 class Sampler:
@@ -131,14 +153,17 @@ class Sampler:
         self.shifts = shifts.unflatten(0, (steps, len(branches)))
 
     @torch.no_grad()
-    def __call__(self, first: Tensor, generator: torch.Generator) -> Tensor:
-        """Sequences (B, F, H) that begin with `first` (B, F)."""
+    def __call__(self, first: Tensor, generator: torch.Generator, features: int | None = None) -> Tensor:
+        """Sequences (B, F, H) whose slot 0 begins with `first` (B, G). F is `features`, or else G."""
+        batch, given = first.shape
 
         def noise() -> Tensor:
-            return torch.randn((*first.shape, self.horizon), generator=generator, device=first.device)
+            return torch.randn(
+                (batch, features or given, self.horizon), generator=generator, device=first.device
+            )
 
         x = noise().mul_(self.temperature)
-        x[..., 0] = first
+        x[:, :given, 0] = first
         for shifts, now, then in zip(self.shifts, self.alpha_bar, self.alpha_bar[1:], strict=False):
             clean = self._predict(x, shifts)
             if self.target == "noise":
@@ -150,7 +175,7 @@ class Sampler:
             x.mul_(carried).add_(clean.clamp(-self.clip, self.clip), alpha=gained)
             if variance:
                 x.add_(noise(), alpha=math.sqrt(variance))
-            x[..., 0] = first
+            x[:, :given, 0] = first
         return x
 
     def _predict(self, x: Tensor, shifts: Tensor) -> Tensor:

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from maskedrl.training.config import Config, Count, Fraction, NonNegative, Positive
 
@@ -29,6 +35,12 @@ SMALL = {
     "temperature": 0.5,
 }
 
+QUANTIZER = ("codes", "commitment", "max_sq_norm")
+AUTOENCODER = ("code_dim", "state_latents", "action_latents", "align_ratio")
+INVERSE = ("inverse_ratio", "inverse_loss", "inverse_noise")
+MLPS = ("hidden", "mlp_batch_size", "mlp_lr", "mlp_lr_decay")
+OPTIONAL = {*QUANTIZER, *AUTOENCODER, *INVERSE, *MLPS, "kl_weight", "padded_states", "padded_actions"}
+
 
 class VQCDConfig(Config):
     """Vector-Quantized Continual Diffuser (Hu et al., "Solving Continual Offline RL through Selective
@@ -45,13 +57,16 @@ class VQCDConfig(Config):
     steps: Count = 500_000
 
     # Space alignment (Equation 2) and inverse dynamics
-    alignment: Literal["vq", "none"] = "vq"
+    alignment: Literal["vq", "ae", "vae", "padding", "none"] = "vq"
     codes: Count = 512
     code_dim: Count = 2
     state_latents: Count = 10
     action_latents: Count = 5
     commitment: NonNegative = 0.25
     max_sq_norm: Positive = 3.0
+    kl_weight: Positive = 0.01
+    padded_states: Count = 20
+    padded_actions: Count = 10
     hidden: Count = 256
     mlp_batch_size: Count = 32
     mlp_lr: Positive = 1e-3
@@ -62,6 +77,8 @@ class VQCDConfig(Config):
     inverse_noise: NonNegative = 0.0
 
     # The diffuser (Equations 1 and 3)
+    denoiser: Literal["unet", "mlp"] = "unet"
+    diffuse: Literal["states", "states-and-actions"] = "states"
     base: Count = 128
     mults: tuple[Count, ...] = Field((1, 4, 8), min_length=1)
     horizon: Count = Field(8, ge=2)
@@ -96,3 +113,37 @@ class VQCDConfig(Config):
         if self.condition_dropout == 0 and self.guidance != 1:
             raise ValueError("with condition_dropout = 0 no unconditioned model is learned; set guidance = 1")
         return self
+
+    def unused(self) -> dict[str, str]:
+        """The settings that this variant never reads, each with the choice that makes it so."""
+        alignment, diffuse = f'alignment = "{self.alignment}"', f'diffuse = "{self.diffuse}"'
+        encodes, inverts = self.alignment in ("vq", "ae", "vae"), self.diffuse == "states"
+        rules = [
+            (QUANTIZER, self.alignment == "vq", alignment),
+            (AUTOENCODER, encodes, alignment),
+            (["kl_weight"], self.alignment == "vae", alignment),
+            (["padded_actions"], not inverts, diffuse),
+            (["padded_states", "padded_actions"], self.alignment == "padding", alignment),
+            (INVERSE, inverts, diffuse),
+            (MLPS, encodes or inverts, f"{alignment} and {diffuse}"),
+        ]
+        return {key: reason for keys, used, reason in rules if not used for key in keys}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_unused(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, Mapping):
+            return validate(given)
+        given = {key: value for key, value in given.items() if value is not None or key not in OPTIONAL}
+        config = validate(given)
+        if found := [
+            f"{key} has no effect with {why}" for key, why in config.unused().items() if key in given
+        ]:
+            raise ValueError(f"{'; '.join(found)}. Remove {'them' if len(found) > 1 else 'it'}")
+        return config
+
+    @model_serializer(mode="wrap")
+    def _blank_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Unused settings are written as null, so that what a run saves can be read again."""
+        unused = self.unused()
+        return {key: None if key in unused else value for key, value in dump(self).items()}

@@ -1,8 +1,10 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Normal, kl_divergence
 
-from maskedrl.models import QuantizedAutoencoder
+from maskedrl.models import Autoencoder, QuantizedAutoencoder, VariationalAutoencoder
 
 
 @given(dim=st.integers(1, 40), latents=st.integers(1, 6), code_dim=st.integers(1, 3))
@@ -22,8 +24,33 @@ def test_learns_to_reconstruct_within_the_constraint():
         optimizer.zero_grad()
         autoencoder.loss(torch.randn(64, 3)).backward()
         optimizer.step()
-        autoencoder.quantizer.project_()
+        autoencoder.constrain()
     x = torch.randn(500, 3)
     z = autoencoder.eval().encode(x)
     assert (autoencoder.decode(z) - x).square().mean() < 0.1
     assert z.view(-1, 2).square().sum(1).max() <= 0.2 + 1e-5
+
+
+@pytest.mark.parametrize("kind", [Autoencoder, VariationalAutoencoder])
+def test_the_plainer_autoencoders_learn_to_reconstruct(kind):
+    autoencoder = kind(3, 6, hidden=32)
+    optimizer = torch.optim.Adam(autoencoder.parameters(), lr=3e-3)
+    for _ in range(300):
+        optimizer.zero_grad()
+        autoencoder.loss(torch.randn(64, 3)).backward()
+        optimizer.step()
+    x = torch.randn(500, 3)
+    z = autoencoder.encode(x)
+    assert z.shape == (500, 6)
+    assert torch.equal(z, autoencoder.encode(x))
+    assert (autoencoder.decode(z) - x).square().mean() < 0.03
+
+
+def test_the_variational_loss_is_the_error_of_a_sample_plus_the_divergence():
+    autoencoder, x = VariationalAutoencoder(3, 4, hidden=8, kl_weight=0.7), torch.randn(16, 3)
+    mean, log_std = autoencoder.encoder(x).chunk(2, 1)
+    sample = mean + log_std.exp() * torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+    divergence = kl_divergence(Normal(mean, log_std.exp()), Normal(0, 1)).mean()
+    expected = (autoencoder.decode(sample) - x).square().mean() + 0.7 * divergence
+    torch.testing.assert_close(autoencoder.loss(x, torch.Generator().manual_seed(0)), expected)
+    assert autoencoder.loss(1e4 * x).isfinite()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from maskedrl.errors import UserError
 from maskedrl.models import Diffusion, Sampler
-from maskedrl.models.diffusion import cosine_schedule, strided_steps
+from maskedrl.models.diffusion import Padded, cosine_schedule, strided_steps
 
 TARGETS = pytest.mark.parametrize("target", ["noise", "clean"])
 
@@ -122,3 +122,38 @@ def test_temperature_and_clip():
     assert not cold.any()
     clipped = Sampler(diffusion, Oracle(diffusion), 4, ret=50, clip=2)(torch.zeros(9, 2), generator())
     assert (clipped[..., 1:] == 2).all()
+
+
+@TARGETS
+def test_the_rest_of_slot_0_is_noised_and_carries_loss(target):
+    diffusion, ret = Diffusion(target=target), torch.rand(64, 1)
+    clean, valid = ret[..., None].repeat(1, 3, 4), torch.arange(4).expand(64, 4) == 0
+    clean[:, :2, 0] = 9
+    oracle = Oracle(diffusion, std=0)
+    assert diffusion.loss(oracle, clean, valid, ret, 0.0, generator(), given=2) < 1e-8
+    assert (oracle.seen[0][0][..., 0] == clean[..., 0]).all(0).tolist() == [True, True, False]
+    clean[:, 2, 0] = 9
+    assert diffusion.loss(oracle, clean, valid, ret, 0.0, generator(), given=2) > 1
+
+
+@TARGETS
+def test_the_rest_of_slot_0_is_generated(target):
+    diffusion = Diffusion(target=target)
+    oracle, first = Oracle(diffusion), torch.randn(2000, 2)
+    x = Sampler(diffusion, oracle, 2, steps=100, ret=1, guidance=1)(first, generator(), features=3)
+    assert all(torch.equal(seen[:, :2, 0], first) for seen in (x, *(seen for seen, _ in oracle.seen)))
+    assert x[:, 2, 0].mean() == pytest.approx(1, abs=0.04)
+    assert x[:, 2, 0].std() == pytest.approx(0.5, abs=0.04)
+
+
+@TARGETS
+def test_padding_changes_neither_loss_nor_samples(target):
+    diffusion = Diffusion(target=target)
+    plain, inner = Oracle(diffusion), Oracle(diffusion)
+    nets = plain, Padded(inner, torch.tensor([0, 1, 4]), 6)
+    clean, valid, ret = torch.randn(8, 3, 4), torch.ones(8, 4, dtype=torch.bool), torch.rand(8, 1)
+    losses = [diffusion.loss(net, clean, valid, ret, 0.25, generator()) for net in nets]
+    samples = [Sampler(diffusion, net, 4, ret=1)(clean[..., 0], generator()) for net in nets]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*samples)
+    assert all(seen.any(2).any(0).tolist() == [1, 1, 0, 0, 1, 0] for seen, _ in inner.seen)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import maskedrl
+from maskedrl.training import VQCDConfig
 
 TINY = {"steps": 10, "episodes": 2, "base": 16, "mults": [1, 2], "horizon": 4, "hidden": 16, "codes": 16}
 TINY |= {"batch_size": 16, "mlp_batch_size": 16, "sampling_steps": 3}
@@ -36,7 +37,13 @@ def tiny(write_data):
         {"name": "climb", "data": write_data(2, 1), "env": "MountainCarContinuous-v0", "env_kwargs": short},
         {"name": "../filed", "data": write_data(5, 2)},
     ]
-    return lambda **changes: {**TINY, "tasks": [dict(task) for task in tasks], **changes}
+
+    def make(**changes):
+        unused = VQCDConfig.model_construct(**changes).unused()
+        sizes = {key: value for key, value in TINY.items() if key not in unused}
+        return {**sizes, "tasks": [dict(task) for task in tasks], **changes}
+
+    return make
 
 
 @pytest.fixture(scope="session")
