@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskedrl.models.mlp import mlp
+from maskedrl.models.mlp import MLP
 from maskedrl.nn import VectorQuantizer
 
 
@@ -19,8 +19,8 @@ class Autoencoder(nn.Module):
     def __init__(self, dim: int, features: int, *, hidden: int = 256) -> None:
         super().__init__()
         self.features = features
-        self.encoder = mlp(dim, hidden, self.outputs_per_feature * features)
-        self.decoder = mlp(features, hidden, dim)
+        self.encoder = MLP(dim, hidden, self.outputs_per_feature * features)
+        self.decoder = MLP(features, hidden, dim)
 
     def encode(self, x: Tensor) -> Tensor:
         return self.encoder(x)
@@ -86,7 +86,7 @@ class QuantizedAutoencoder(Autoencoder):
         seed: int = 0,
     ) -> None:
         super().__init__(dim, latents * code_dim, hidden=hidden)
-        self.encoder.append(nn.Unflatten(-1, (latents, code_dim)))
+        self.latents = latents
         self.quantizer = VectorQuantizer(codes, code_dim, commitment, max_sq_norm, seed=seed)
 
     def encode(self, x: Tensor) -> Tensor:
@@ -100,5 +100,5 @@ class QuantizedAutoencoder(Autoencoder):
         self.quantizer.freeze()
 
     def _bottleneck(self, x: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        quantized, _, code_loss = self.quantizer(self.encoder(x))
+        quantized, _, code_loss = self.quantizer(self.encoder(x).unflatten(-1, (self.latents, -1)))
         return quantized.flatten(-2), code_loss

@@ -3,12 +3,22 @@
 import torch
 from torch import Tensor, nn
 
+from maskedrl.ops.linear import linear
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    """Two hidden layers of width `hidden`."""
-    return nn.Sequential(
-        nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
-    )
+
+class MLP(nn.Module):
+    """Two hidden layers of width `hidden` with ReLU: (B, inputs) -> (B, outputs)."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.middle = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden)
+        self.last = nn.Linear(hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.T[None]
+        for layer in (self.first, self.middle, self.last):
+            x = linear(x, layer.weight, layer.bias, relu=layer is not self.last)
+        return x[0].T
 
 
 class InverseDynamics(nn.Module):
@@ -16,7 +26,7 @@ class InverseDynamics(nn.Module):
 
     def __init__(self, state_features: int, action_features: int, hidden: int = 256) -> None:
         super().__init__()
-        self.net = mlp(2 * state_features, hidden, action_features)
+        self.net = MLP(2 * state_features, hidden, action_features)
 
     def forward(self, state: Tensor, following: Tensor) -> Tensor:
         return self.net(torch.cat([state, following], -1))
