@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names load on first use, so that `maskedrl --help` does not wait for torch and the layers need no simulator.
-_PACKAGES = ("data", "envs", "masks", "models", "nn", "ops", "optim", "training")
+_PACKAGES = ("data", "envs", "masks", "models", "nn", "ops", "optim", "report", "training")
 _FUNCTIONS = {
     "active_task": "nn",
     "add_task": "nn",

@@ -1,12 +1,14 @@
-"""`demo`: the whole job, from collecting data to a table of scores, with no download."""
+"""`demo`: the whole job, from collecting data to a report, with no download."""
 
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
 from maskedrl.cli.commands import collect_command, train_command
 from maskedrl.data.paths import user_path
 from maskedrl.envs import BUILTIN_POLICIES
+from maskedrl.report import compare, write_report
 from maskedrl.training import load_config
 from maskedrl.training.folder import check_unused
 from maskedrl.training.seeds import derive_seed
@@ -14,7 +16,8 @@ from maskedrl.training.settings import find_device
 
 POLICIES = {name: f"{name}-medium" for name in ("hopper", "walker2d", "halfcheetah")}
 SETTINGS = {"preset": "small", "steps": 4000, "episodes": 8}
-DATA_FOLDER = "demo-data"
+DATA_FOLDER, REPORT = "demo-data", "report.html"
+CURVE_POINTS = 3
 DATA_PER_UPDATE, LEAST_DATA, MOST_DATA = 10, 500, 100_000
 
 
@@ -32,9 +35,11 @@ def demo_command(out: str = "runs/demo", **overrides: Any) -> None:
     print("Collecting data", flush=True)
     steps = min(max(DATA_PER_UPDATE * config.steps, LEAST_DATA), MOST_DATA)
     for name, policy in POLICIES.items():
-        seed = derive_seed(config.seed, name, "data")
+        seed = derive_seed(0, name, "data")  # so that demos with other seeds are runs of one suite
         collect_command([policy], str(folder / DATA_FOLDER / policy), steps=steps, seed=seed)
-    train_command(config, str(folder))
+    train_command(config, str(folder), eval_every=math.ceil(config.steps / CURVE_POINTS))
+    write_report(compare(folder), folder / REPORT)
+    print(f"Its report is {folder / REPORT}")
 
 
 def _beside_earlier_demos(folder: Path) -> Path:

@@ -78,6 +78,26 @@ def build_parser() -> argparse.ArgumentParser:
     collect.add_argument("--suite", metavar="NAME", help="the suite of RECIPES.toml to collect")
     collect.add_argument("--actors", metavar="DIR", help="the folder with that suite's .npz actor files")
 
+    report = command("report", "report", "compare runs in one page, sheet or picture")
+    report.add_argument(
+        "runs", metavar="DIR", nargs="+", help="runs; those that differ only by seed are pooled"
+    )
+    report.add_argument(
+        "--out", metavar="FILE", action="append", help=".html, .csv or .png; repeatable; default: report.html"
+    )
+    report.add_argument(
+        "--reference",
+        dest="references",
+        metavar="DIR",
+        nargs="+",
+        action="extend",
+        help="runs of one task each, for forward transfer",
+    )
+    report.add_argument(
+        "--unit",
+        help="success, normalized, data (%% of its return) or return; default: the first that applies",
+    )
+
     info = command("info", "info", "show versions, devices and the back end of each operator")
     info.add_argument("--check", action="store_true", help="compare every kernel with plain PyTorch")
     return parser

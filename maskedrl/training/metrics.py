@@ -13,7 +13,7 @@ from maskedrl.data.optional import require
 from maskedrl.training.folder import BOARD, METRICS, replace, writing
 
 Line = Mapping[str, Any]
-SCALARS = ("loss", "updates_per_second", "mean_return", "normalized_score")
+SCALARS = ("loss", "updates_per_second", "mean_return", "normalized_score", "success")
 
 
 def summary_writer() -> Any:
@@ -21,6 +21,13 @@ def summary_writer() -> Any:
     from torch.utils.tensorboard import SummaryWriter
 
     return SummaryWriter
+
+
+def read_log(path: Path) -> Iterator[Line]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for text in file:
+            with suppress(ValueError):  # a line that a crash or a full disk cut short
+                yield json.loads(text)
 
 
 class Metrics:
@@ -43,7 +50,7 @@ class Metrics:
 
         def rewind(draft: Path) -> None:
             with draft.open("wb") as file:
-                for line in self._lines():
+                for line in read_log(self.path):
                     if line["task"] not in saved or self.counts[line["task"]] < saved[line["task"]]:
                         file.write(self._record(line))
 
@@ -63,13 +70,6 @@ class Metrics:
         if self.board is not None:
             with writing(self.path.with_name(BOARD)):
                 self.board.close()
-
-    def _lines(self) -> Iterator[Line]:
-        self.path.touch()
-        with self.path.open("rb") as file:
-            for text in file:
-                with suppress(ValueError):  # a line that a crash or a full disk cut short
-                    yield json.loads(text)
 
     def _record(self, line: Line) -> bytes:
         self.counts[line["task"]] += 1

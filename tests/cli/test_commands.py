@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import maskedrl
-from maskedrl.cli import demo, main
+from maskedrl.cli import demo, main, tables
 from maskedrl.envs import BUILTIN_POLICIES
 
 CONFIG = """
@@ -49,6 +50,9 @@ def test_collect_train_eval(run, tmp_path):
     assert table.splitlines()[1].split()[:2] == ["hopper", f"{score['mean_return']:.1f}"]
     assert table in trained
     assert json.loads(run("eval", "run", "--json")) == {"hopper": score}
+    reported = run("report", "run", "--out", "a.csv", "--out", "a.html")
+    assert reported.splitlines()[2].split() == ["vqcd", "1", f"{score['normalized_score']:.1f}", "0.0", "-"]
+    assert "peak_resident_bytes" in (tmp_path / "a.csv").read_text(encoding="utf-8")
     assert "seed was 3 and is 0" in run("train", "a.toml", "--out", "run", status=2)
     assert "nothing to do" in run("train", "a.toml", "--out", "run", "--episodes", "2", "--seed", "3")
     assert "no unfinished task" in run("discard", "run")
@@ -65,6 +69,8 @@ def test_the_demo_twice(run, tmp_path, monkeypatch):
     assert cheetah.split()[:3] == ["halfcheetah", "-", "-"]
 
     first = tmp_path / "runs" / "demo"
+    assert printed.endswith(f"{Path('runs/demo/report.html')}\n")
+    assert (first / "report.html").read_text(encoding="utf-8").count("<svg") == 2
     before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
     assert "demo-2" in run("demo", "--steps", "1", "--episodes", "0")
     assert before == {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
@@ -76,6 +82,7 @@ def test_the_demo_twice(run, tmp_path, monkeypatch):
     [
         (["train", "missing.toml", "--out", "run"], "Cannot read missing.toml"),
         (["eval", "."], "is not a run"),
+        (["report", "."], "is not a run"),
         (["demo", "--steps", "0"], "steps"),
         (["demo", "--device", "cuda:99"], "not available"),
         (["demo", "--out", "."], "never overwritten"),
@@ -87,6 +94,15 @@ def test_a_mistake_prints_one_line_and_writes_nothing(run, tmp_path, arguments, 
     (tmp_path / "notes.txt").touch()
     assert message in run(*arguments, status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_success_is_shown_where_there_is_one(capsys):
+    score = {"mean_return": 3.0, "std_return": 1.0, "normalized_score": None, "success": 0.75}
+    tables.print_scores({"push": score}, {"push": None})
+    stages = [{"task": name, "scores": {"push": score}} for name in ("push", "pull")]
+    tables.print_summary({"stages": stages, "data_returns": {"push": None}})
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert (lines[0][-1], lines[1][-1], lines[-1]) == ("success", "0.75", ["push", "0.75", "0.75"])
 
 
 def test_info(run):
