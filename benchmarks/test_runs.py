@@ -12,7 +12,7 @@ from tests.runs import finish, free_port, outcome, start, torchrun
 
 KILLS = 5  # for each of the four variants
 VQCD = {"base": 16, "mults": [1, 2], "hidden": 32, "codes": 32, "batch_size": 16, "mlp_batch_size": 32}
-TRANSFORMER = {"width": 32, "hidden": 32, "batch_size": 16, "dropout": 0.1, "fisher_batches": 20}
+TRANSFORMER = {"width": 32, "hidden": 32, "batch_size": 16, "dropout": 0.1}
 VARIANTS = {
     "vqcd": VQCD | {"steps": 100},
     "p2dt": TRANSFORMER | {"method": "p2dt", "steps": 250},

@@ -13,7 +13,7 @@ from maskedrl.nn.archive import read_archive
 from maskedrl.training.packing import fingerprint
 
 TRANSFORMER = {"steps": 4, "episodes": 2, "width": 16, "hidden": 16, "context": 2, "batch_size": 4}
-TRANSFORMER |= {"max_timestep": 8, "dropout": 0.1, "warmup": 2, "fisher_batches": 2}
+TRANSFORMER |= {"max_timestep": 8, "dropout": 0.1, "warmup": 2}
 COSTS = ("time", "seconds", "cpu_seconds", "updates_per_second", "peak_resident_bytes", "peak_gpu_bytes")
 
 

@@ -10,7 +10,7 @@ from tests.training.test_p2dt import TINY
 @pytest.mark.parametrize("strategy", ["ewc", "masks"])
 def test_shared_stages_give_what_a_whole_run_does(tiny, tmp_path, strategy):  # noqa: F811
     settings = TINY | {"strategy": strategy, "tasks": tiny()["tasks"][:2]}
-    other = settings | {"penalty": 0, "tasks": settings["tasks"][: 1 if strategy == "ewc" else 2]}
+    other = settings | ({"penalty": 0, "tasks": settings["tasks"][:1]} if strategy == "ewc" else {})
     Stage(load_config(other), 0, tmp_path).run()
     first, second = (Stage(load_config(settings), index, tmp_path) for index in range(2))
     assert second.record() is None

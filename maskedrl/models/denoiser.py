@@ -47,6 +47,10 @@ def live_taps(kernel: int, stride: int, padding: int, length: int) -> list[int]:
     return [tap for tap in range(kernel) if any(0 <= start + tap < length for start in starts)]
 
 
+def level_widths(base: int, mults: Sequence[float]) -> list[int]:
+    return [round(base * mult) for mult in mults]
+
+
 class ConvBlock(nn.Module):
     """mish(group_norm(conv(x))) + addend."""
 
@@ -81,11 +85,18 @@ class ResidualDenoiser(nn.Module, ABC):
 
     frequencies: Tensor
 
-    def __init__(self, features: int, base: int, mults: Sequence[int], horizon: int) -> None:
+    def __init__(self, features: int, base: int, mults: Sequence[float], horizon: int) -> None:
         super().__init__()
-        if not mults or min(features, base, horizon, *mults) < 1 or base % GROUPS:
+        self.widths = level_widths(base, mults)
+        if (
+            not mults
+            or min(features, base, horizon, *self.widths) < 1
+            or base % 2
+            or any(width % GROUPS for width in self.widths)
+        ):
             raise UserError(
-                f"a denoiser needs positive sizes and a base divisible by {GROUPS}; got {base=}, {mults=}"
+                "a denoiser needs positive sizes, an even base, and widths base * mults divisible by "
+                f"{GROUPS}; got {base=}, {mults=}"
             )
         self.features, self.horizon = features, horizon
 

@@ -41,6 +41,22 @@ class Padded:
         return self.net.denoise(wide, shifts).index_select(1, self.columns)
 
 
+class Told:
+    """Tells a denoiser that serves several tasks which one this is, by an `embedding` (S,) of the task.
+
+    Joining a one-hot task to the condition would add just such a vector to the shifts.
+    """
+
+    def __init__(self, net: Denoiser, embedding: Tensor) -> None:
+        self.net, self.embedding = net, embedding
+
+    def condition(self, step: Tensor, ret: Tensor, keep: Tensor | None = None) -> Tensor:
+        return self.net.condition(step, ret, keep) + self.embedding
+
+    def denoise(self, x: Tensor, shifts: Tensor, /) -> Tensor:
+        return self.net.denoise(x, shifts)
+
+
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     """The mean of `values` where `valid`, or 0 if nowhere. Unlike indexing, it never waits for the device."""
     return (values * valid).sum() / valid.sum().clamp(min=1)
@@ -99,6 +115,21 @@ class Diffusion(nn.Module):
         With `given`, only that many leading features of slot 0 stay clean. The rest of it is the action
         to take, whose error counts as much as that of all later slots together.
         """
+        predicted, wanted = self.predict(net, clean, ret, dropout, generator, given)
+        errors = (predicted - wanted).square()
+        later = masked_mean(errors.mean(1)[:, 1:], valid[:, 1:])
+        return later if given in (None, clean.shape[1]) else later + errors[:, given:, 0].mean()
+
+    def predict(
+        self,
+        net: Denoiser,
+        clean: Tensor,
+        ret: Tensor,
+        dropout: float,
+        generator: torch.Generator,
+        given: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The denoiser's output for `clean` at random steps, and its target. See `loss`."""
         batch, device = len(clean), clean.device
         step = torch.randint(self.steps, (batch,), generator=generator, device=device)
         keep = torch.rand(batch, generator=generator, device=device) >= dropout
@@ -107,9 +138,7 @@ class Diffusion(nn.Module):
         noisy = torch.addcmul(signal * clean, sigma, noise)
         noisy[:, :given, 0] = clean[:, :given, 0]
         predicted = net.denoise(noisy, net.condition(step, ret, keep))
-        errors = (predicted - (noise if self.target == "noise" else clean)).square()
-        later = masked_mean(errors.mean(1)[:, 1:], valid[:, 1:])
-        return later if given in (None, clean.shape[1]) else later + errors[:, given:, 0].mean()
+        return predicted, noise if self.target == "noise" else clean
 
 
 class Sampler:

@@ -23,7 +23,7 @@ class MLPDenoiser(ResidualDenoiser):
         self,
         features: int,
         base: int = 128,
-        mults: Sequence[int] = (1, 4, 8),
+        mults: Sequence[float] = (1, 4, 8),
         horizon: int = 8,
         num_tasks: int = 1,
         seed: int = 0,

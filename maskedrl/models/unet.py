@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
-from maskedrl.models.denoiser import ConvBlock, Layers, ResidualBlock, ResidualDenoiser, live_taps
+from maskedrl.models.denoiser import (
+    ConvBlock,
+    Layers,
+    ResidualBlock,
+    ResidualDenoiser,
+    level_widths,
+    live_taps,
+)
 from maskedrl.nn import MaskedConv1d
 
 KERNEL = 5
@@ -41,7 +48,7 @@ class TemporalUNet(ResidualDenoiser):
         self,
         features: int,
         base: int = 128,
-        mults: Sequence[int] = (1, 4, 8),
+        mults: Sequence[float] = (1, 4, 8),
         horizon: int = 8,
         num_tasks: int = 1,
         seed: int = 0,
@@ -52,7 +59,7 @@ class TemporalUNet(ResidualDenoiser):
                 f"{len(mults)} levels need a horizon divisible by {2 ** (len(mults) - 1)}, got {horizon}"
             )
         layers = Layers(num_tasks, seed)
-        widths = [base * mult for mult in mults]
+        widths = self.widths
         lengths = [horizon >> level for level in range(len(mults))]
 
         self.down = nn.ModuleList()
@@ -80,9 +87,9 @@ class TemporalUNet(ResidualDenoiser):
         return self.output(self.head(x))
 
 
-def unet_weights(features: int, base: int, mults: Sequence[int], horizon: int) -> int:
+def unet_weights(features: int, base: int, mults: Sequence[float], horizon: int) -> int:
     """The weights in a `TemporalUNet`'s convolutions and shifts, counted without building it."""
-    widths = [base * mult for mult in mults]
+    widths = level_widths(base, mults)
     lengths = [max(1, horizon >> level) for level in range(len(mults))]
 
     def taps(length: int) -> int:

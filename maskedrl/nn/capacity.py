@@ -111,7 +111,7 @@ def add_task(
             mask = _new_mask(store, density, (*seed, task, zlib.crc32(store.names[0].encode())))
             # The length of the task before, where they differ by rounding, lets both use one compilation.
             length = len(store.values(task - 1))
-            store.replace(task, _new_weight(store, mask), mask, length if length - mask.sum() == 1 else 0)
+            store.replace(task, new_weight(store, mask), mask, length if length - mask.sum() == 1 else 0)
         if isinstance(store.values(task), nn.Parameter):
             for each in optimizers:
                 hold_newest(each, store)
@@ -146,7 +146,7 @@ def _new_mask(store: Store, density: float | None, seed: Seed) -> Tensor:
     return mask.to(owned.device)
 
 
-def _new_weight(store: Store, mask: Tensor) -> Tensor:
+def new_weight(store: Store, mask: Tensor) -> Tensor:
     """Uniform noise that gives the layer's outputs their first scale; zeros on a pretrained base."""
     scale = store.get("task_initial")
     weight = scale.new_zeros(mask.shape)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.nn.archive import read_archive, write_archive
+from maskedrl.nn.elastic import Elastic
 from maskedrl.nn.packings import is_packing
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, count_tasks, set_task, unwrap
@@ -73,7 +74,10 @@ def _state_misfit(model: nn.Module, tasks: int, state: dict[str, Tensor]) -> str
                 shapes.setdefault(key, shapes[first])
                 if store.slot.layout:
                     shapes[f"{key}_bits"], layouts[key] = shapes[f"{first}_bits"], store.layout
+    elastic = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, Elastic))
     for key in sorted(shapes.keys() | state.keys()):
+        if key.startswith(elastic):
+            continue
         if key not in state or key not in shapes:
             return f"{key} is only in the {'file' if key in state else 'model'}"
         if state[key].shape != shapes[key] and key not in layouts:

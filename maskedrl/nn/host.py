@@ -49,6 +49,8 @@ class Slot:
     newest: tuple[int, Tensor | None] | None = field(default=None, repr=False)
     # By task, which values each `release` kept, for optimisers that take their first step afterwards.
     cuts: dict[int, list[Tensor]] = field(default_factory=dict, repr=False)
+    # A mask and a dense weight whose product stands in for the packed values, within `ownership.unpacked`.
+    unpacked: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
 
 
 class Registry:
@@ -164,6 +166,8 @@ class TaskModule(nn.Module):
         slot = self._task_slots[name]
         if slot.layout is None:
             return self._task_tensor(name)
+        if slot.unpacked is not None:
+            return torch.mul(*slot.unpacked)
         if slot.read_earlier:
             if not is_dynamo_compiling() and self._earlier_changed(name):
                 self._bind_earlier(name)

@@ -88,12 +88,13 @@ class MaskedLayer(TaskModule):
     def _bind_task(self) -> None:
         super()._bind_task()
         slot = self._task_slots.get("weight")
+        self._spec = None
         # A weight tied to a layer of another kind may be packed in that layer's order.
         if (
             slot
             and slot.layout
             and slot.layout.transposed == getattr(self, "transposed", False)
-            and not (slot.pretrained or slot.read_earlier)
+            and not (slot.pretrained or slot.read_earlier or slot.unpacked)
         ):
             self._spec = self._describe(slot.layout)
 

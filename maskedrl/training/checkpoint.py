@@ -56,7 +56,7 @@ class Changes:
 
     def __call__(self) -> Tensors:
         state = self.model.state_dict().items()
-        return {key: snapshot(now) for key, now in state if fingerprint({key: now}) != self.before[key]}
+        return {key: snapshot(now) for key, now in state if fingerprint({key: now}) != self.before.get(key)}
 
 
 def apply(model: nn.Module, changes: Tensors) -> None:

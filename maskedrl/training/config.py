@@ -1,6 +1,7 @@
 """The settings that every method shares. Each method adds its own in a subclass of `Config`."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -67,7 +68,7 @@ class Config(Section):
     acting: ClassVar[frozenset[str]] = frozenset()  # the method's settings that may be edited after training
 
     method: str
-    strategy: str = "none"  # against forgetting; each method narrows it to those that it can use
+    strategy: str = "finetune"  # against forgetting; its own settings join these
     preset: Literal["small", "paper"] = "small"
     seed: Natural = 0
     device: str = "cpu"
@@ -100,3 +101,12 @@ class Config(Section):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two tasks are named {repeated[0]!r}; give each its own name")
         return tasks
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice most like `word`, or else all of them."""
+    choices = list(choices)
+    folded = {choice.casefold(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.casefold(), folded, n=1):
+        return f" Did you mean {folded[close[0]]!r}?"
+    return f" Choose from {', '.join(choices)}."

@@ -31,6 +31,7 @@ from maskedrl.training.folder import (
 from maskedrl.training.metrics import Line, Metrics, summary_writer
 from maskedrl.training.results import Results, Stage
 from maskedrl.training.run import Run, no_results
+from maskedrl.training.settings import METHODS
 from maskedrl.training.tasks import TaskInfo
 
 
@@ -63,6 +64,12 @@ class Keeper(ExitStack):
             raise UserError(
                 f"{self.folder} holds a run with other settings, which is never overwritten: "
                 f"{'; '.join(found)}. Restore them to continue it, or choose a new folder."
+            )
+        appends = len(self.config.tasks) > len(self.stored.tasks)
+        if appends and (reason := METHODS[self.config.method].closure(self.config)):
+            raise UserError(
+                f"{self.folder} has strategy = {self.config.strategy!r} and cannot be given more tasks: "
+                f"{reason}. Choose a new folder."
             )
         self.results = self.stored.results()
         for task in self.pending:
@@ -98,6 +105,7 @@ class Keeper(ExitStack):
         if fresh or grows:
             replace(self.folder / WEIGHTS, method.save)
         self.results["data_returns"] = {task.name: task.data_return for task in tasks}
+        self.results["parameters"] = method.count_weights()
         write_json(self.folder / RESULTS, self.results)
         lines = {tasks[task].name: self.progress.get(task, Checkpoint()).lines for task in self.pending}
         self.metrics = Metrics(self.folder, lines, self.config.tensorboard)
@@ -125,6 +133,7 @@ class Keeper(ExitStack):
                 apply(method, Checkpoint.read(self._checkpoint(self.learned)).tensors)
                 method.learned += 1
                 replace(self.folder / WEIGHTS, method.save)
+                self.results["parameters"] = method.count_weights()
                 self.learned += 1
             else:
                 return

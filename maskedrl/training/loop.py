@@ -27,7 +27,7 @@ from maskedrl.training.ranks import Ranks, join_ranks
 from maskedrl.training.relay import calling, received_run, send_run, serving
 from maskedrl.training.results import Results
 from maskedrl.training.run import Run
-from maskedrl.training.settings import METHODS, ConfigSource, find_device, load_config
+from maskedrl.training.settings import METHODS, ConfigSource, find_device, load_config, stored_config
 from maskedrl.training.tasks import TaskInfo, open_task
 
 
@@ -59,7 +59,7 @@ def train(
         own = [task for task in pending if task % ranks.size == ranks.rank]
         with ranks.together():
             if ranks.rank:
-                _check_agreement(load_config(plan["settings"]), config)
+                _check_agreement(stored_config(plan["settings"]), config)
             infos, datasets = _open_tasks(config, [task for task in own if task not in plan["learned"]], plan)
         if keeper and (note := _note(keeper)):
             on_note(note)
@@ -92,6 +92,7 @@ def _learn(
     halt: Halt,
     progress: bool,
 ) -> None:
+    method.foresee(datasets)
     held = set(range(int(method.learned)))
     for task in list(saved):
         checkpoint = saved.pop(task)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from maskedrl.data import Episodes
 from maskedrl.nn.archive import read_archive, write_archive
-from maskedrl.nn.capacity import keep_tasks
-from maskedrl.nn.tasks import has_tasks
+from maskedrl.nn.capacity import Released, keep_tasks, release
+from maskedrl.nn.tasks import count_tasks, has_tasks
 from maskedrl.training.config import Config
 from maskedrl.training.tasks import TaskInfo
+
+Loss = Callable[[torch.Generator], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,9 @@ class Phase:
     """`steps` updates of `parameters` by Adam, at a rate that falls along a cosine to `lr * lr_decay`.
 
     `loss` draws a batch with the generator that it is given. It and `after_update` are replayed as a CUDA
-    graph, so they keep their state in device tensors and never read a value back. With `ema_decay`, the
-    weights that the phase leaves are the moving average.
+    graph, so they keep their state in device tensors and never read a value back. A list of losses
+    is taken in rotation, one for each update. With `ema_decay`, the weights that the phase leaves are the
+    moving average.
 
     The rate is ramped up over the first `warmup` updates. `own_lr` gives some parameters another peak rate
     on the same schedule, and `penalty` is MaskedAdam's: {parameter: (importance, anchor)}. `playable` says
@@ -34,7 +37,7 @@ class Phase:
     name: str
     steps: int
     parameters: Sequence[Tensor]
-    loss: Callable[[torch.Generator], Tensor]
+    loss: Loss | Sequence[Loss]
     lr: float
     lr_decay: float = 1.0
     max_grad_norm: float | None = None
@@ -46,6 +49,9 @@ class Phase:
     own_lr: Mapping[Tensor, float] = field(default_factory=dict)
     penalty: Mapping[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
     playable: bool = True
+
+    def loss_at(self, step: int) -> Loss:
+        return self.loss[step % len(self.loss)] if isinstance(self.loss, Sequence) else self.loss
 
     def schedule(self, step: int) -> float:
         """The share of its peak rate that update number `step` takes."""
@@ -102,6 +108,21 @@ class Method(nn.Module, ABC):
         """Why a task needs the earlier ones; None if it reads and changes only tensors of its own."""
         return "a task may build on the ones before it"
 
+    @classmethod
+    def closure(cls, config: Config) -> str | None:
+        """Why a run cannot be given more tasks; None if it can."""
+        return None
+
+    def foresee(self, datasets: Mapping[int, Episodes]) -> None:
+        """Before training: the data of the tasks that this process has yet to begin."""
+
+    def count_weights(self) -> int:
+        """The weights in use in the network that learns task after task."""
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def release(self, task: int, fraction: float | None, threshold: float | None) -> Released:
+        return release(self, task, fraction, threshold)
+
     def add_task(self, task: TaskInfo) -> None:
         """Make room for one more task. A method extends this to add the task's modules and weights."""
         self.tasks.append(task)
@@ -112,7 +133,7 @@ class Method(nn.Module, ABC):
         del self.tasks[count:]
         self.task_count.fill_(count)
         if has_tasks(self):
-            keep_tasks(self, count)
+            keep_tasks(self, min(count, count_tasks(self)))  # a shared network holds only one
 
     @abstractmethod
     def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from maskedrl.training.config import Config, Count, Fraction, Natural, NonNegative, Positive
+from maskedrl.training.strategies import find_strategy
 
-Strategy = Literal["ewc", "masks", "none"]
 Presets = Mapping[str, Mapping[str, Any]]
 
 SMALL = {
@@ -25,8 +25,6 @@ SMALL = {
     "shared_lr": 1e-3,
     "lr_decay": 0.02,
     "warmup": 100,
-    "penalty": 5.0,
-    "fisher_batches": 50,
 }
 # The rate of the original Decision Transformer.
 DT_LR = 1e-4
@@ -43,7 +41,7 @@ class P2DTConfig(Config):
     acting: ClassVar[frozenset[str]] = frozenset({"target_returns", "context"})
 
     method: Literal["p2dt", "dt"] = "p2dt"
-    strategy: Strategy = "ewc"
+    strategy: str = "ewc"
     steps: Count = 20_000
 
     # The network (Equation 2)
@@ -70,19 +68,15 @@ class P2DTConfig(Config):
     weight_decay: NonNegative = 1e-4
     max_grad_norm: NonNegative = 0.25
 
-    # The penalty (Equations 4 and 5)
-    penalty: NonNegative = 0.5
-    fisher_batches: Count = 100
-
     # Acting
     target_quantile: Fraction = 1.0
     target_returns: dict[str, Annotated[float, Field(strict=True)]] = Field(default_factory=dict)
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        if given.get("strategy") != "masks":
+        if find_strategy(str(given.get("strategy", cls.model_fields["strategy"].default))).forgets:
             return {}
-        # Masks leave nothing for a slow rate to protect.
+        # Nothing is left for a slow rate to protect.
         return {"block_lr": DT_LR if given.get("preset") == "paper" else SMALL["block_lr"]}
 
     @model_validator(mode="after")
@@ -92,8 +86,10 @@ class P2DTConfig(Config):
             raise ValueError(f"target_returns names {unknown[0]!r}, and the tasks are {', '.join(names)}")
         if self.prompt_length and not self.expert_blocks:
             raise ValueError("prompts belong to expert blocks; add one, or set prompt_length = 0")
-        if self.strategy == "masks" and not self.shared_experts:
-            raise ValueError('strategy = "masks" already splits the expert blocks; leave out shared_experts')
+        if not (self.shared_experts or find_strategy(self.strategy).shared):
+            raise ValueError(
+                f'strategy = "{self.strategy}" already splits the expert blocks; leave out shared_experts'
+            )
         return self
 
 
@@ -106,5 +102,5 @@ class DTConfig(P2DTConfig):
     }
 
     method: Literal["dt"] = "dt"
-    strategy: Strategy = "none"
+    strategy: str = "finetune"
     prompt_length: Literal[0] = 0

@@ -1,6 +1,6 @@
 """The contents of results.json."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from maskedrl.training.evaluation import Score
 
@@ -25,4 +25,5 @@ class Stage(TypedDict):
 class Results(TypedDict):
     format: int
     data_returns: dict[str, float | None]
+    parameters: NotRequired[int]  # in use in the network that learns task after task
     stages: list[Stage]

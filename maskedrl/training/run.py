@@ -11,9 +11,8 @@ from safetensors import SafetensorError, safe_open
 from maskedrl import __version__
 from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
-from maskedrl.nn import release
 from maskedrl.nn.capacity import Released
-from maskedrl.training.config import Config
+from maskedrl.training.config import Config, nearest
 from maskedrl.training.continuation import unfit_edits, without_tasks
 from maskedrl.training.evaluation import Score, evaluate
 from maskedrl.training.folder import (
@@ -35,7 +34,7 @@ from maskedrl.training.method import Method
 from maskedrl.training.policy import Policy
 from maskedrl.training.results import Results
 from maskedrl.training.seeds import derive_seed, seeded
-from maskedrl.training.settings import METHODS, find_device, load_config, nearest
+from maskedrl.training.settings import METHODS, find_device, load_config, stored_config
 from maskedrl.training.tasks import TaskInfo
 from maskedrl.training.video import record
 
@@ -75,7 +74,7 @@ class Run:
         with reading_json(folder / MANIFEST) as manifest:
             check_format(manifest["format"], folder)
             tasks = [TaskInfo(**task) for task in manifest["tasks"]]
-            config = load_config(dict(manifest["settings"]))
+            config = stored_config(manifest["settings"], str(folder))
             if len(config.tasks) != len(tasks) or manifest["capacity"] not in range(1, 2**15):
                 raise ValueError("its numbers of tasks disagree")
             return cls(folder, config, tasks, manifest["capacity"])
@@ -156,8 +155,9 @@ class Run:
             if len(run.results()["stages"]) < len(run.tasks):
                 raise UserError(f"{self.folder} has unfinished tasks. Finish its training first.")
             index, method = run._find(task, "cpu")
-            released = release(method, index, fraction, threshold)
+            released = method.release(index, fraction, threshold)
             replace(self.folder / WEIGHTS, method.save)
+            write_json(self.folder / RESULTS, run.results() | {"parameters": method.count_weights()})
         return released
 
     def discard_unfinished(self) -> list[str]:
@@ -175,6 +175,7 @@ class Run:
             method.keep_tasks(count)
             replace(self.folder / WEIGHTS, method.save)
             results["data_returns"] = {task.name: task.data_return for task in run.tasks[:count]}
+            results["parameters"] = method.count_weights()
             write_json(self.folder / RESULTS, results)
             config = load_config(without_tasks(run.config.model_dump(mode="json"), names))
             Run(self.folder, config, run.tasks[:count], run.capacity).save_settings(names)

@@ -5,22 +5,26 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
 from maskedrl.data.paths import expand_home, user_path
 from maskedrl.data.sources import MINARI_PREFIX
 from maskedrl.errors import UserError
-from maskedrl.training.config import BACKSLASHES, Config, TaskConfig
+from maskedrl.training.bc import BC
+from maskedrl.training.config import BACKSLASHES, Config, Section, TaskConfig, nearest
+from maskedrl.training.continual import Continual
 from maskedrl.training.method import Method
 from maskedrl.training.p2dt import DT, P2DT
+from maskedrl.training.strategies import STRATEGIES, find_strategy
 from maskedrl.training.vqcd import VQCD
 
-METHODS: dict[str, type[Method]] = {"vqcd": VQCD, "p2dt": P2DT, "dt": DT}
+METHODS: dict[str, type[Method]] = {"vqcd": VQCD, "p2dt": P2DT, "dt": DT, "bc": BC}
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -29,9 +33,10 @@ def load_config(source: ConfigSource, **overrides: Any) -> Config:
     """Check settings and resolve them: the preset is filled in, and data paths become absolute.
 
     A file is TOML, or the config.json of a run, and its paths are relative to it. Other paths are relative
-    to the current folder. `overrides` replace top-level settings.
+    to the current folder. `overrides` replace top-level settings. A strategy named as module:Class is
+    imported, unless only a JSON file names it.
     """
-    where, folder = "config", Path()
+    where, folder, may_import = "config", Path(), True
     if isinstance(source, Config):
         given = {"method": source.method, **source.model_dump(exclude_unset=True)}
     elif isinstance(source, Mapping):
@@ -39,12 +44,31 @@ def load_config(source: ConfigSource, **overrides: Any) -> Config:
     else:
         path = user_path(source)
         where, folder, given = str(path), path.parent, _read(path)
-    given |= overrides
+        may_import = path.suffix != ".json" or "strategy" in overrides
+    return _resolve(given | overrides, where, folder, may_import)
 
+
+def stored_config(settings: Mapping[str, Any], where: str = "config") -> Config:
+    """`load_config` for settings that the user did not write, which import nothing."""
+    return _resolve(dict(settings), where, Path(), may_import=False)
+
+
+def _resolve(given: dict[str, Any], where: str, folder: Path, may_import: bool) -> Config:
     method = str(given.get("method", "vqcd"))
     if method not in METHODS:
         raise UserError(f"{where}: unknown method {method!r}.{nearest(method, METHODS)}")
     config_class = METHODS[method].config_class
+    own = config_class.model_fields["strategy"].default
+    name = str(given.get("strategy", own))
+    if issubclass(METHODS[method], Continual):
+        try:
+            strategy = find_strategy(name, may_import)
+            config_class = _joined(config_class, strategy.Settings)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        given = {**strategy.defaults(method, str(given.get("preset", "small"))), **given}
+    elif name != own:
+        raise UserError(f"{where}: the method {method!r} takes no strategy.")
     try:
         config = config_class.model_validate(given)
     except ValidationError as error:
@@ -63,13 +87,15 @@ def find_device(name: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice most like `word`, or else all of them."""
-    choices = list(choices)
-    folded = {choice.casefold(): choice for choice in choices}
-    if close := difflib.get_close_matches(word.casefold(), folded, n=1):
-        return f" Did you mean {folded[close[0]]!r}?"
-    return f" Choose from {', '.join(choices)}."
+@cache
+def _joined(config_class: type[Config], settings: type[Section]) -> type[Config]:
+    """A method's settings and a strategy's, as one table."""
+    if taken := sorted(settings.model_fields.keys() & config_class.model_fields.keys()):
+        raise UserError(f"the strategy's setting {taken[0]!r} is also the method's. Rename it.")
+    if not settings.model_fields:
+        return config_class
+    joined: Any = create_model(config_class.__name__, __base__=(config_class, settings))
+    return joined
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -94,6 +120,8 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
             return f"{key}: this is a setting of the run. Put it above the first [[tasks]]."
         case "extra_forbidden" if owners := _methods_with(key):
             return f"{key}: this is a setting of {' and '.join(owners)} only. Remove it or change the method."
+        case "extra_forbidden" if owners := _strategies_with(key):
+            return f"{key}: this is a setting of strategy = {' or '.join(map(repr, owners))} only."
         case "extra_forbidden":
             known = (TaskConfig if len(location) > 1 else config_class).model_fields
             return f"{key}: unknown key.{nearest(location[-1], known)}"
@@ -112,6 +140,10 @@ def _explain(problem: Mapping[str, Any], config_class: type[Config]) -> str:
 
 def _methods_with(key: str) -> list[str]:
     return [name for name, method in METHODS.items() if key in method.config_class.model_fields]
+
+
+def _strategies_with(key: str) -> list[str]:
+    return [name for name, strategy in STRATEGIES.items() if key in strategy.Settings.model_fields]
 
 
 def _anchored(task: TaskConfig, folder: Path) -> TaskConfig:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from maskedrl.ops.graphs import Graphed
 from maskedrl.optim import MaskedAdam
-from maskedrl.training.method import Phase
+from maskedrl.training.method import Loss, Phase
 from maskedrl.training.packing import Tensors, nested, snapshot, under
 
 # Reading the loss waits for the device, so it is read once in this many updates.
@@ -45,15 +45,14 @@ class Trainer:
             penalty=phase.penalty,
         )
         self.step, self.total = 0, torch.zeros((), device=device)
-        # A reference cycle would keep a finished phase's data and graph until the next collection.
-        self._replay = Graphed(partial(Trainer.update, proxy(self)), self.generator)
+        self._graphs: dict[Loss, Graphed] = {}
         self._start, self._reported = time.perf_counter(), 0.0
         self._cpu_start = time.process_time()
 
     def update(self) -> Tensor:
         """One update, with no host sync. Returns the loss."""
         with torch.enable_grad():
-            loss = self.phase.loss(self.generator)
+            loss = self.phase.loss_at(self.step)(self.generator)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -65,7 +64,10 @@ class Trainer:
         """The next update. Every `REPORT_EVERY`, and at the end, it reports the mean since last time."""
         for peak, rate in self.rates.items():
             rate.fill_(peak * self.phase.schedule(self.step))
-        self.total += self._replay()
+        if (turn := self.phase.loss_at(self.step)) not in self._graphs:
+            # A reference cycle would keep a finished phase's data and graph until the next collection.
+            self._graphs[turn] = Graphed(partial(Trainer.update, proxy(self)), self.generator)
+        self.total += self._graphs[turn]()
         self.step += 1
         if self.step % REPORT_EVERY and self.step < self.phase.steps:
             return None

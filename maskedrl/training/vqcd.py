@@ -1,7 +1,6 @@
-"""VQ-CD (Algorithm 1): align a task's spaces, then train its share of one diffuser on their sequences."""
+"""VQ-CD (Algorithm 1): align a task's spaces, then train the one diffuser on their sequences."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +8,12 @@ from torch import Tensor, nn
 from maskedrl.data import Episodes, Windows
 from maskedrl.errors import UserError
 from maskedrl.models import Diffusion, MLPDenoiser, Sampler, TemporalUNet
-from maskedrl.nn import add_task, load, save, set_task, task_parameters
-from maskedrl.training.config import Config
-from maskedrl.training.method import Actor, Method, Phase
+from maskedrl.models.denoiser import GROUPS
+from maskedrl.models.diffusion import Denoiser, Told
+from maskedrl.nn import add_task, task_parameters
+from maskedrl.training.continual import Continual, Width
+from maskedrl.training.examples import Batch, Examples
+from maskedrl.training.method import Actor, Loss, Phase
 from maskedrl.training.seeds import derive_seed, seeded
 from maskedrl.training.tasks import TaskInfo
 from maskedrl.training.vqcd_config import VQCDConfig
@@ -31,58 +33,94 @@ class Planner(Actor):
         return self.own.action(self.sampler(state, generator, self.own.features))
 
 
-class VQCD(Method):
-    """`denoiser` is the one masked network; `own[task]` holds a task's alignment and inverse dynamics."""
+class VQCD(Continual):
+    """`denoiser` serves all tasks, and `own[task]` holds a task's alignment and inverse dynamics.
+
+    If the tasks share the denoiser's weights, `embeddings[task]` tells it the task.
+    """
 
     config_class = VQCDConfig
+    config: VQCDConfig
 
     def __init__(self, config: VQCDConfig, tasks: Sequence[TaskInfo]) -> None:
         super().__init__(config, tasks)
-        self.config = config
-        own = [TaskModules(task, config) for task in tasks]
-        self.own = nn.ModuleList(own)
+        self.own = nn.ModuleList(TaskModules(task, config) for task in tasks)
         self.diffusion = Diffusion(config.diffusion_steps, config.target)
-        seed = derive_seed(config.seed, "denoiser")
-        with seeded(seed):
-            self.denoiser = DENOISERS[config.denoiser](
-                self._width(), config.base, config.mults, config.horizon, len(tasks), seed=seed
-            )
-
-    def save(self, path: Path) -> None:
-        save(self, path)
-
-    def load(self, path: Path) -> None:
-        load(self, path)
+        self.start()
 
     @classmethod
     def check(cls, episodes: Episodes) -> None:
         if episodes.lengths.max() < 2:
             raise UserError(f"{episodes.source}: every episode has one step, and VQ-CD learns transitions.")
 
-    @classmethod
-    def dependence(cls, config: Config) -> None:
-        return None
+    @property
+    def widths(self) -> list[Width]:
+        base = self.config.base
+        return [*(Width(base * mult, GROUPS) for mult in self.config.mults), Width(base, 2)]
 
-    def add_task(self, task: TaskInfo) -> None:
-        super().add_task(task)
+    def build(self, sizes: Sequence[int]) -> None:
+        config, (*levels, base) = self.config, sizes
+        mults, shares = [width / base for width in levels], self.slot(len(self.tasks) - 1) + 1
+        seed = derive_seed(config.seed, "denoiser")
+        with seeded(seed):
+            self.denoiser = DENOISERS[config.denoiser](
+                self._width(), base, mults, config.horizon, shares, seed=seed
+            )
+        self.embeddings = nn.ParameterList(self._embedding() for _ in self.tasks if self.strategy.shared)
+
+    @property
+    def core(self) -> nn.Module:
+        return self.denoiser
+
+    def extend(self, task: TaskInfo) -> None:
         self.own.append(TaskModules(task, self.config))
         self._width()
-        add_task(self.denoiser, seed=derive_seed(self.config.seed, "denoiser"))
+        if self.strategy.shared:
+            self.embeddings.append(self._embedding())
+        else:
+            add_task(self.denoiser, seed=derive_seed(self.config.seed, "denoiser"))
 
     def keep_tasks(self, count: int) -> None:
         super().keep_tasks(count)
         del self.own[count:]
+        self.embeddings = self.embeddings[:count]
 
-    def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:
-        own = self._select(task)
-        slots = yield from own.phases(episodes, steps)
-        yield self._diffuse(task, own, slots, episodes, steps)
+    def prepare(self, task: int, episodes: Episodes, steps: int) -> Generator[Phase, None, Examples]:
+        slots = yield from self._own(task).phases(episodes, steps)
+        returns = scaled_returns(episodes, self.config.discount).to(self.device)
+        windows = Windows(episodes.lengths, self.config.horizon, self.device)
+        return Examples(task, {"slots": slots, "returns": returns}, windows)
+
+    def loss(self, task: int, batch: Batch, generator: torch.Generator) -> Tensor:
+        net, clean, returns, dropout, given = self._problem(task, batch)
+        return self.diffusion.loss(net, clean, batch["valid"], returns, dropout, generator, given)
+
+    def predict(self, task: int, batch: Batch, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        net, clean, returns, dropout, given = self._problem(task, batch)
+        outputs = self.diffusion.predict(net, clean, returns, dropout, generator, given)[0].transpose(1, 2)
+        first = int(given == outputs.shape[2])  # slot 0 counts only if it holds an action
+        return outputs[:, first:], batch["valid"][:, first:]
+
+    def schedule(self, tasks: Sequence[int], steps: int, losses: Sequence[Loss]) -> Phase:
+        config, told = self.config, [self.embeddings[task] for task in tasks if self.embeddings]
+        return Phase(
+            "diffuser",
+            steps,
+            task_parameters(self.denoiser, self.slot(tasks[0])) + told,
+            losses,
+            config.lr,
+            config.lr_decay,
+            max_grad_norm=config.max_grad_norm or None,
+            ema_decay=config.ema_decay or None,
+            ema_every=config.ema_every,
+        )
 
     def actor(self, task: int) -> Planner:
-        config, own = self.config, self._select(task)
+        config = self.config
+        self.select(task)
         sampler = Sampler(
             self.diffusion,
-            own.adapt(self.denoiser),
+            self._net(task),
             config.horizon,
             steps=config.sampling_steps,
             eta=float(config.sampler == "ddpm"),
@@ -90,7 +128,7 @@ class VQCD(Method):
             guidance=config.guidance,
             temperature=config.temperature,
         )
-        return Planner(own, sampler)
+        return Planner(self._own(task), sampler)
 
     def _width(self) -> int:
         widths = sorted({own.widths for own in self.own if isinstance(own, TaskModules)})
@@ -103,34 +141,23 @@ class VQCD(Method):
             )
         return sum(widths[0])
 
-    def _select(self, task: int) -> TaskModules:
-        set_task(self.denoiser, task)
+    def _own(self, task: int) -> TaskModules:
         own = self.own[task]
         assert isinstance(own, TaskModules)
         return own
 
-    def _diffuse(self, task: int, own: TaskModules, slots: Tensor, episodes: Episodes, steps: int) -> Phase:
-        config, windows = self.config, Windows(episodes.lengths, self.config.horizon, self.device)
-        returns = scaled_returns(episodes, config.discount).to(self.device)
-        dropout = 1.0 if episodes.rewards is None else config.condition_dropout
-        net, given = own.adapt(self.denoiser), own.states.features
+    def _embedding(self) -> nn.Parameter:
+        return nn.Parameter(torch.zeros(sum(self.denoiser.shift_widths)))
 
-        def loss(generator: torch.Generator) -> Tensor:
-            rows, valid = windows.sample(config.batch_size, generator)
-            clean = slots[rows].transpose(1, 2)
-            return self.diffusion.loss(net, clean, valid, returns[rows[:, :1]], dropout, generator, given)
+    def _net(self, task: int) -> Denoiser:
+        net = Told(self.denoiser, self.embeddings[task]) if self.embeddings else self.denoiser
+        return self._own(task).adapt(net)
 
-        return Phase(
-            "diffuser",
-            steps,
-            list(task_parameters(self.denoiser, task)),
-            loss,
-            config.lr,
-            config.lr_decay,
-            max_grad_norm=config.max_grad_norm or None,
-            ema_decay=config.ema_decay or None,
-            ema_every=config.ema_every,
-        )
+    def _problem(self, task: int, batch: Batch) -> tuple[Denoiser, Tensor, Tensor, float, int]:
+        """The denoiser, clean sequences, their returns, the condition's dropout and the features given."""
+        dropout = 1.0 if self.tasks[task].data_return is None else self.config.condition_dropout
+        clean, returns = batch["slots"].transpose(1, 2), batch["returns"][:, :1].contiguous()
+        return self._net(task), clean, returns, dropout, self._own(task).states.features
 
 
 def scaled_returns(episodes: Episodes, discount: float) -> Tensor:

@@ -53,7 +53,7 @@ class VQCDConfig(Config):
     acting = frozenset({"sampler", "sampling_steps", "target_return", "guidance", "temperature"})
 
     method: Literal["vqcd"] = "vqcd"
-    strategy: Literal["masks"] = "masks"
+    strategy: str = "masks"
     steps: Count = 500_000
 
     # Space alignment (Equation 2) and inverse dynamics

@@ -55,7 +55,7 @@ def test_training_a_task_leaves_the_others_alone():
 
 
 def test_bad_sizes_are_named():
-    with pytest.raises(UserError, match="base divisible by 8"):
+    with pytest.raises(UserError, match="divisible by 8"):
         MLPDenoiser(4, 12)
     x, step, ret, _ = random_batch(2)
     with pytest.raises(UserError, match="horizon"):

@@ -99,7 +99,7 @@ def test_other_ways_to_run(mode):
 def test_bad_sizes_are_named():
     with pytest.raises(UserError, match="horizon divisible by 4"):
         TemporalUNet(4, 16, (1, 2, 4), horizon=6)
-    with pytest.raises(UserError, match="base divisible by 8"):
+    with pytest.raises(UserError, match="divisible by 8"):
         TemporalUNet(4, 12)
     net, (x, step, ret, _) = masked_unet(size=SIZE), random_batch(2)
     with pytest.raises(UserError, match="horizon"):

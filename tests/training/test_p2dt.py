@@ -3,20 +3,17 @@ import copy
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import maskedrl
 from maskedrl.errors import UserError
 from maskedrl.training import METHODS, P2DTConfig, Policy, Run, load_config
-from maskedrl.training.p2dt_penalty import Consolidation, estimate_fisher
 from maskedrl.training.tasks import open_task
 from maskedrl.training.trainer import Trainer
 from tests.training.test_graphs import assert_capturable
 from tests.training.test_settings import ROOT
 
 TINY = {"method": "p2dt", "steps": 8, "episodes": 1, "width": 16, "hidden": 16, "context": 3}
-TINY |= {"general_blocks": 1, "expert_blocks": 1, "batch_size": 8, "fisher_batches": 2, "warmup": 2}
+TINY |= {"general_blocks": 1, "expert_blocks": 1, "batch_size": 8, "warmup": 2}
 OBSERVATIONS = np.random.default_rng(0).normal(size=(6, 2, 3))
 
 
@@ -54,7 +51,7 @@ def swing(short):
 @pytest.mark.parametrize("method", ["p2dt", "dt"])
 @pytest.mark.parametrize("preset", ["small", "paper"])
 def test_naming_the_method_is_all_it_takes(tiny, tmp_path, method, preset):
-    quick = {"batch_size": 2, "fisher_batches": 1, "steps": 1, "episodes": 1, "tasks": tiny()["tasks"][:2]}
+    quick = {"batch_size": 2, "steps": 1, "episodes": 1, "tasks": tiny()["tasks"][:2]}
     state = torch.get_rng_state()
     results = maskedrl.train({"method": method, "preset": preset, **quick}, tmp_path)
     assert Run.open(tmp_path).evaluate() == results["stages"][-1]["scores"]
@@ -96,8 +93,8 @@ def test_the_penalty_holds_the_weights_that_matter(short):
     for penalty in (0, 1000):
         method, datasets = build(short(penalty=penalty, shared_lr=5e-3, steps=30))
         anchor = shared(learn(method, datasets, 0))
-        importance = method.consolidation.importance.clone()
-        assert torch.equal(method.consolidation.anchor, anchor)
+        importance = method.strategy.consolidation.importance.clone()
+        assert torch.equal(method.strategy.consolidation.anchor, anchor)
         drift[penalty] = importance @ (shared(learn(method, datasets, 1)) - anchor).square()
     assert drift[1000] < drift[0] / 20
 
@@ -119,16 +116,6 @@ def test_each_group_has_its_own_rate_and_prompts_start_from_the_last(short):
     assert [phase.schedule(step) for step in (0, 1)] == pytest.approx([0.5, 0.906], abs=0.005)
 
 
-def test_fisher_information_is_the_mean_squared_gradient_of_valid_actions():
-    layer, generator = torch.nn.Linear(3, 2), torch.Generator().manual_seed(0)
-    x = torch.randn(4, 5, 3, generator=generator) * torch.tensor([1.0, 3, 0])
-    valid = torch.arange(5) < torch.tensor([[5], [1], [3], [2]])
-    x[~valid] = 100
-    fisher = estimate_fisher(layer, [layer.weight, layer.bias], lambda _: (layer(x), None, valid), 1500, 0)
-    expected = torch.cat([x[valid].square().mean(0).repeat(2), torch.ones(2)]) / 2
-    torch.testing.assert_close(fisher, expected, rtol=0.12, atol=0)
-
-
 def test_estimating_fisher_information_changes_nothing_else(short):
     method, datasets = build(short(dropout=0.1))
     phases = method.phases(0, datasets[0], 1)
@@ -136,25 +123,10 @@ def test_estimating_fisher_information_changes_nothing_else(short):
     before, state = copy.deepcopy(method.state_dict()), torch.get_rng_state()
     assert list(phases) == []
     changed = {key for key, now in method.state_dict().items() if not torch.equal(now, before[key])}
-    assert changed == {"consolidation.importance", "consolidation.anchor"}
+    assert changed == {"strategy.consolidation.importance", "strategy.consolidation.anchor"}
     assert all(p.grad is None for p in method.parameters())
     assert all(module.training for module in method.modules())
     assert torch.equal(state, torch.get_rng_state())
-
-
-@settings(max_examples=20, deadline=None, derandomize=True)
-@given(seed=st.integers(0, 2**31), tasks=st.integers(1, 5), strength=st.floats(0.1, 100))
-def test_the_folded_penalty_pulls_as_the_sum_of_every_tasks_would(seed, tasks, strength):
-    generator = torch.Generator().manual_seed(seed)
-    fishers, anchors = torch.randn(2, tasks, 10, generator=generator)
-    fishers, parameters = fishers.relu(), [torch.zeros(2, 3), torch.zeros(4)]
-    consolidation = Consolidation(parameters)
-    for fisher, anchor in zip(fishers, anchors, strict=True):
-        torch.nn.utils.vector_to_parameters(anchor, parameters)
-        consolidation.add(parameters, fisher)
-    terms = consolidation.penalty(parameters, strength).values()
-    pull = torch.cat([(importance * (2 - anchor)).flatten() for importance, anchor in terms])
-    torch.testing.assert_close(pull, strength * (fishers * (2 - anchors)).sum(0), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("changes", [{"preset": "paper"}, {"strategy": "masks"}, {"method": "dt"}], ids=str)
@@ -217,7 +189,7 @@ def test_data_without_rewards_trains_and_acts_unconditioned(short, write_data):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"strategy": "packnet"}, "strategy: .*'ewc', 'masks' or 'none'"),
+        ({"strategy": "packnet", "shared_experts": False}, "already splits"),
         ({"method": "dt", "prompt_length": 5}, "prompt_length"),
         ({"expert_blocks": 0}, "prompts belong to expert blocks"),
         ({"strategy": "masks", "shared_experts": False}, "already splits"),
@@ -231,11 +203,6 @@ def test_bad_settings_are_refused_before_anything_is_written(short, tmp_path, ch
     with pytest.raises(UserError, match=message):
         maskedrl.train(short(**changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-def test_vqcd_takes_no_other_strategy(tiny):
-    with pytest.raises(UserError, match=r"strategy: .*'masks'"):
-        load_config(tiny(strategy="ewc"))
 
 
 def test_the_manual_lists_every_setting():
