@@ -1,5 +1,6 @@
 """Pretrained actors, read from .npz files."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,11 @@ import numpy as np
 from maskedrl.data.columns import reading
 from maskedrl.errors import UserError
 
-ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0), "none": lambda x: x}
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "none": lambda x: x,
+}
 LAYOUT = "docs/suites.md gives the layout of an actor file and names public sources"
 
 
@@ -23,15 +28,16 @@ class Actor:
     def __init__(self, path: Path, rng: np.random.Generator | None = None) -> None:
         if not path.is_file():
             raise UserError(f"{path} does not exist. Pretrained actors are not shipped: {LAYOUT}.")
-        with reading(str(path)), np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
-            arrays = dict(file)
+        with reading(str(path)), path.open("rb") as file:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
         self.path, self.rng = path, rng
         try:
             self.mean, self.std, self.limit = (arrays[key] for key in ("obs_mean", "obs_std", "obs_clip"))
             self.layers = [(arrays[f"w{i}"], arrays[f"b{i}"]) for i in range(arrays["n_layers"])]
             self.activation = ACTIVATIONS[str(arrays["activation"])]
             self.squash = {"tanh": True, "clip": False}[str(arrays["output"])]
-            self.log_std, self.log_std_w = arrays["log_std"] if rng else None, arrays.get("log_std_w")
+            if rng:
+                self.log_std, self.log_std_w = arrays["log_std"], arrays.get("log_std_w")
             self._act(self.mean, rng and np.random.default_rng(0))
         except KeyError as error:
             raise UserError(f"{path}: {error} is missing or unknown; {LAYOUT}.") from error

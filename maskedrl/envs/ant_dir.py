@@ -46,7 +46,7 @@ class AntDir(AntEnv):
         super().__init__(include_cfrc_ext_in_observation=False, **kwargs)
         EzPickle.__init__(self, task, goal, **kwargs)
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.float64, bool, bool, dict[str, Any]]:
         observation, _, terminated, truncated, info = super().step(action)
         speed = info["x_velocity"] * math.cos(self.goal) + info["y_velocity"] * math.sin(self.goal)
         reward, terms = self._get_rew(speed, action)
