@@ -17,7 +17,7 @@ from maskedrl.training.settings import find_device
 POLICIES = {name: f"{name}-medium" for name in ("hopper", "walker2d", "halfcheetah")}
 SETTINGS = {"preset": "small", "steps": 4000, "episodes": 8}
 DATA_FOLDER, REPORT = "demo-data", "report.html"
-CURVE_POINTS = 3
+CURVE_POINTS = 2  # of each task; every one costs an evaluation
 DATA_PER_UPDATE, LEAST_DATA, MOST_DATA = 10, 500, 100_000
 
 

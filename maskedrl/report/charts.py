@@ -103,6 +103,9 @@ class Charts:
                 axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_locator(ticker.NullLocator())
+        else:
+            axes.set_ylim(losses.min(initial=0), 1.05 * losses.max(initial=0) or 1)
+            axes.locator_params("y", nbins=5)
         self._frame(axes, "loss")
 
     def _frame(self, axes: Axes, title: str) -> None:

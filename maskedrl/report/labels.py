@@ -39,7 +39,7 @@ def distance(first: Record, second: Record) -> int:
 def labels(records: Sequence[Record]) -> list[str]:
     """A distinct name for each: its family, and where it departs from what is usual in that family."""
     runs = [settings_of(record) for record in records]
-    shown = [key for key in FAMILY if key == "method" or key in varying(runs)]
+    shown = [key for key in FAMILY if key != "preset" or key in varying(runs)]
     families = [SEPARATOR.join(run[key] for key in shown if key in run) for run in runs]
     names = []
     for record, run, family in zip(records, runs, families, strict=True):

@@ -52,15 +52,25 @@ class Measures:
     @property
     def transfers(self) -> dict[str, float]:
         """Forward transfer, for each task that has one."""
-        if self.record.joint or not (self.record.finished and self.unit.full):
-            return {}
-        found = {self.record.tasks[task].name: self._transfer(task) for task in self._playable}
+        found = {
+            self.record.tasks[task].name: metrics.forward_transfer(self._area(task), reference)
+            for task, reference in self.reference_areas.items()
+        }
         return {name: value for name, value in found.items() if value is not None}
 
-    def curve(self, task: int) -> Curve:
-        """A task's scores while it was learned, by updates of the phases that were evaluated."""
+    @property
+    def reference_areas(self) -> dict[int, float]:
+        """AUC_ref, for each task that has references."""
+        if self.record.joint or not (self.record.finished and self.unit.full):
+            return {}
+        found = {task: [alone._area(0) for alone in self._alone(task)] for task in self._playable}
+        return {task: float(np.mean(areas)) for task, areas in found.items() if areas}
+
+    def curve(self, task: int, phases: int | None = None) -> Curve:
+        """A task's scores while it was learned, by updates of the phases evaluated, or of the first few."""
         updates, scores, length = [], [], 0
-        for phase, evaluations in self.record.evaluations.get(self.record.tasks[task].name, {}).items():
+        evaluated = self.record.evaluations.get(self.record.tasks[task].name, {})
+        for phase, evaluations in list(evaluated.items())[:phases]:
             updates += [length + step for step in evaluations]
             scores += [self._score(played, task) for played in evaluations.values()]
             length += self.record.phase_steps(task, phase)
@@ -69,25 +79,21 @@ class Measures:
             updates, scores = [*updates, length], [*scores, last]
         return Curve(updates, scores, length)
 
-    def _transfer(self, task: int) -> float | None:
-        record, curve = self.record, self.curve(task)
-        # Areas are comparable only if they are sampled at the same updates.
-        alone = [
-            Measures(other, self.unit)
+    def _alone(self, task: int) -> list["Measures"]:
+        """The task's references. Areas are comparable only if they are sampled at the same updates."""
+        record, updates = self.record, self.curve(task, phases=1).updates
+        fitting = {
+            other: distance(other, record)
             for other in self.references
             if other.tasks[0].matches(record.tasks[task])
             and other.settings["method"] == record.settings["method"]
-            and Measures(other, self.unit).curve(0).updates == curve.updates
-        ]
-        if len(curve.updates) < 2 or not alone:
-            return None
-        distances = [distance(other.record, record) for other in alone]
-        nearest = [other for other, far in zip(alone, distances, strict=True) if far == min(distances)]
-        reference = float(np.mean([self._area(other.curve(0)) for other in nearest]))
-        return metrics.forward_transfer(self._area(curve), reference)
+            and Measures(other, self.unit).curve(0, phases=1).updates == updates
+        }
+        return [Measures(other, self.unit) for other, far in fitting.items() if far == min(fitting.values())]
 
-    def _area(self, curve: Curve) -> float:
+    def _area(self, task: int) -> float:
         assert self.unit.full
+        curve = self.curve(task, phases=1)  # a later phase, such as PackNet's retraining, has no counterpart
         return metrics.area_under_curve(curve.updates, np.clip(np.array(curve.scores) / self.unit.full, 0, 1))
 
     def _score(self, played: Played | None, task: int) -> float:

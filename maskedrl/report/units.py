@@ -31,7 +31,7 @@ UNITS = {
     ),
     "normalized": Unit(
         "normalised score",
-        "D4RL's scale, on which a random policy scores 0 and an expert 100",
+        "the return on D4RL's scale, on which a random policy scores 0 and an expert 100",
         digits=1,
         full=100,
         score=lambda played, task: played.normalized_score,

@@ -51,7 +51,7 @@ def test_collect_train_eval(run, tmp_path):
     assert table in trained
     assert json.loads(run("eval", "run", "--json")) == {"hopper": score}
     reported = run("report", "run", "--out", "a.csv", "--out", "a.html")
-    assert reported.splitlines()[2].split() == ["vqcd", "1", f"{score['normalized_score']:.1f}", "0.0", "-"]
+    assert reported.splitlines()[2].split()[-4:] == ["1", f"{score['normalized_score']:.1f}", "0.0", "-"]
     assert "peak_resident_bytes" in (tmp_path / "a.csv").read_text(encoding="utf-8")
     assert "seed was 3 and is 0" in run("train", "a.toml", "--out", "run", status=2)
     assert "nothing to do" in run("train", "a.toml", "--out", "run", "--episodes", "2", "--seed", "3")

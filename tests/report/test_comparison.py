@@ -1,4 +1,5 @@
 import itertools
+import json
 import shutil
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from maskedrl.errors import UserError
 from maskedrl.report import compare
 from maskedrl.report.notes import notes
-from tests.report.made_up import write_run
+from tests.report.made_up import played, write_run
 
 KEPT, LOST = [[40.0, 40.0], [None, 60.0]], [[40.0, 10.0], [None, 60.0]]
 
@@ -25,7 +26,7 @@ def test_seeds_are_pooled(run):
     first = run(LOST, seed=7, checkpoint_seconds=1)
     (suite,) = compare([first, run(seed=2), first / ".." / first.name])
     (group,) = suite.groups
-    assert (group.label, group.seeds) == ("vqcd", [2, 7])
+    assert (group.label, group.seeds) == ("vqcd · masks", [2, 7])
     assert group.average_performance.values == (50, 35)
     assert group.forgetting.values == (0, 15)
     assert group.final["task0"].mean == 25
@@ -39,19 +40,22 @@ def test_labels_say_what_is_unusual(run):
     ablations = [base, base | {"codes": 64}, {"alignment": "ae", "codes": None}]
     ablations.append(base | {"names": ["task1", "task0"]})
     assert labels(*(run(**settings) for settings in ablations)) == [
-        "vqcd",
-        "vqcd · codes = 64",
-        "vqcd · alignment = ae",
-        "vqcd · order = task1 → task0",
+        "vqcd · masks",
+        "vqcd · masks · codes = 64",
+        "vqcd · masks · alignment = ae",
+        "vqcd · masks · order = task1 → task0",
     ]
-    assert labels(run(lr=1), run(lr=2)) == ["vqcd · lr = 1", "vqcd · lr = 2"]
+    assert labels(run(lr=1), run(lr=2)) == ["vqcd · masks · lr = 1", "vqcd · masks · lr = 2"]
     assert labels(run(lr=1), run(method="bc", strategy="ewc", lr=2)) == ["vqcd · masks", "bc · ewc"]
-    assert labels(run(capacity=None), run(capacity=5)) == ["vqcd · capacity = not set", "vqcd · capacity = 5"]
+    assert labels(run(capacity=None), run(capacity=5)) == [
+        "vqcd · masks · capacity = not set",
+        "vqcd · masks · capacity = 5",
+    ]
 
 
 def test_a_repeated_seed_is_no_spread(run):
     first, second = run(), run()
-    assert labels(first, second) == [f"vqcd · {first}", f"vqcd · {second}"]
+    assert labels(first, second) == [f"vqcd · masks · {first}", f"vqcd · masks · {second}"]
 
 
 @pytest.mark.parametrize("change", [{"data_digest": "other"}, {"env": "Other-v0"}, {"env_kwargs": {"a": 1}}])
@@ -95,7 +99,7 @@ def test_an_unfinished_run_stays_out_of_the_averages(run):
     with (unfinished / "metrics.jsonl").open("a") as log:
         log.write('{"event": "lo')
     finished, partial = compare([run(), unfinished])[0].groups
-    assert (finished.seeds, partial.label) == ([0], "vqcd · 1 of 2 tasks")
+    assert (finished.seeds, partial.label) == ([0], "vqcd · masks · 1 of 2 tasks")
     assert partial.average_performance is partial.forgetting is None
     assert partial.matrix[0][0].mean == 40
 
@@ -108,12 +112,16 @@ def test_forward_transfer(run):
     references = [alone("task0", 10.0, 30.0), alone("task0", 50.0, 70.0, seed=1), alone("task1", -5.0, 40.0)]
     unfit = [alone("task0", 0.0, 0.0, **other) for other in ({"method": "bc"}, {"at": 250}, {"lr": 1})]
     sequence = run(curves=curves)
+    retraining = {"event": "evaluation", "task": "task0", "phase": "retraining", "step": 100}
+    with (sequence / "metrics.jsonl").open("a") as log:
+        print(json.dumps(retraining | played(0.0, normalized=True)), file=log)
     (suite,) = compare(sequence, references + unfit)
     assert suite.runs[0].transfers == pytest.approx({"task0": -0.1 / 0.6, "task1": 0.6 / 0.8})
     assert suite.groups[0].forward_transfer.mean == pytest.approx((0.75 - 1 / 6) / 2)
     assert not list(notes(suite))
 
     assert "lacks some or all tasks" in "".join(notes(compare(sequence, references[:1])[0]))
+    assert "AUC is 0.950" in "".join(notes(compare(sequence, alone("task0", 90.0, 100.0))[0]))
     for undefined in (run(), run(curves=curves, strategy="multitask")):
         assert compare(undefined, references)[0].groups[0].forward_transfer is None
     assert compare(sequence, references, unit="return")[0].groups[0].forward_transfer is None
