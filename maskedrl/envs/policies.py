@@ -2,8 +2,6 @@
 
 import json
 import math
-import pkgutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from maskedrl.data.optional import import_named
 from maskedrl.data.paths import user_path
 from maskedrl.envs.actors import Actor
 from maskedrl.errors import UserError
@@ -135,16 +134,4 @@ class Source:
             if not isinstance(env.unwrapped, MetaWorld):
                 raise UserError("Only maskedrl/MetaWorld-v0 has scripted experts.")
             return env.unwrapped.expert
-        return _import(self.policy)
-
-
-def _import(name: str) -> Behaviour:
-    # An installed command, unlike `python -m`, does not look for modules in the current folder.
-    here = str(Path.cwd())
-    sys.path.insert(0, here)
-    try:
-        return pkgutil.resolve_name(name)
-    except (AttributeError, ImportError, ValueError) as error:
-        raise UserError(f"Cannot import the policy {name!r}: {error}") from error
-    finally:
-        sys.path.remove(here)
+        return import_named(self.policy, "policy")

@@ -12,8 +12,8 @@ FREE = {"device", "episodes", "checkpoint_seconds", "eval_every", "tensorboard",
 
 def differences(before: Config, now: Config, free: Collection[str] = FREE) -> list[str]:
     """What `now` changes, apart from appending tasks and the keys in `free`."""
-    if before.method != now.method:
-        return [f"method was {before.method!r} and is {now.method!r}"]
+    if found := _other_kind(before, now):
+        return found
     old, new = before.model_dump(mode="json"), now.model_dump(mode="json")
     names, given = ([task.name for task in config.tasks] for config in (before, now))
     if given[: len(names)] != names:
@@ -27,8 +27,8 @@ def differences(before: Config, now: Config, free: Collection[str] = FREE) -> li
 
 def unfit_edits(trained: Config, edited: Config) -> list[str]:
     """What `edited` changes that the learned weights depend on. Its seed only seeds the evaluation."""
-    if trained.method != edited.method:
-        return differences(trained, edited)
+    if found := _other_kind(trained, edited):
+        return found
     old, new = trained.model_dump(mode="json"), edited.model_dump(mode="json")
     return list(_changed(old, new, "", FREE | trained.acting | {"seed"}))
 
@@ -41,6 +41,12 @@ def without_tasks(settings: Mapping[str, Any], names: Collection[str]) -> dict[s
         if isinstance(value, dict)
     }
     return {**settings, **tables, "tasks": [task for task in settings["tasks"] if task["name"] not in names]}
+
+
+def _other_kind(before: Config, now: Config) -> list[str]:
+    """Another method or strategy has other settings, which cannot be compared."""
+    pairs = {"method": (before.method, now.method), "strategy": (before.strategy, now.strategy)}
+    return [f"{key} was {old!r} and is {new!r}" for key, (old, new) in pairs.items() if old != new][:1]
 
 
 def _changed(

@@ -81,7 +81,7 @@ class VQCDConfig(Config):
     diffuse: Literal["states", "states-and-actions"] = "states"
     base: Count = 128
     mults: tuple[Count, ...] = Field((1, 4, 8), min_length=1)
-    horizon: Count = Field(8, ge=2)
+    horizon: Count = Field(8, gt=1)
     diffusion_steps: Count = 200
     target: Literal["noise", "clean"] = "noise"
     condition_dropout: Fraction = Field(0.25, lt=1)

@@ -79,6 +79,7 @@ def test_windows_paths(tmp_path):
         ({"preset": "big"}, "'small' or 'paper'"),
         ({"sampler": "DDIM"}, "sampler: must be 'ddim' or 'ddpm', not 'DDIM'. Did you mean 'ddim'?"),
         ({"capacity": 0}, "capacity: "),
+        ({"horizon": 1}, "horizon: "),
         ({"steps": 0}, "steps: "),
         ({"steps": True}, "steps: "),
         ({"steps": "10"}, "steps: "),

@@ -1,4 +1,4 @@
-"""What a strategy is. This base class is also the plainest one: it protects nothing."""
+"""What a strategy is."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar

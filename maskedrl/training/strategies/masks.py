@@ -29,10 +29,18 @@ class ReleaseSettings(Section):
         return self
 
 
+class MasksSettings(ReleaseSettings):
+    @model_validator(mode="after")
+    def _retrains_after_release(self) -> Self:
+        if self.retrain_ratio and not (self.release_fraction or self.release_threshold):
+            raise ValueError("retrain_ratio has no effect without release_fraction or release_threshold")
+        return self
+
+
 class Masks(Strategy):
     """Each task trains its own share of every weight, and may then give up the smallest of them."""
 
-    Settings = ReleaseSettings
+    Settings: ClassVar[type[Section]] = MasksSettings
     shared = False
     forgets = False
     dependence: ClassVar[str | None] = None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class RehearsalSettings(Section):
-    rehearsal_every: Count = Field(14, ge=2)
+    rehearsal_every: Count = Field(14, gt=1)
     rehearsal_fraction: Positive = Field(0.01, le=1)
 
 
