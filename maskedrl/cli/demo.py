@@ -15,10 +15,10 @@ from maskedrl.training.seeds import derive_seed
 from maskedrl.training.settings import find_device
 
 POLICIES = {name: f"{name}-medium" for name in ("hopper", "walker2d", "halfcheetah")}
-SETTINGS = {"preset": "small", "steps": 4000, "episodes": 8}
+SETTINGS = {"preset": "small", "episodes": 8}
 DATA_FOLDER, REPORT = "demo-data", "report.html"
 CURVE_POINTS = 2  # of each task; every one costs an evaluation
-DATA_PER_UPDATE, LEAST_DATA, MOST_DATA = 10, 500, 100_000
+DATA_PER_UPDATE, LEAST_DATA, MOST_DATA = 15, 500, 100_000
 
 
 def demo_command(out: str = "runs/demo", **overrides: Any) -> None:

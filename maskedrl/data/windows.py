@@ -6,6 +6,9 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 
+# The steps that count as an episode's opening.
+OPENING = 32
+
 
 class Windows(nn.Module):
     """Maps a window's first row to the rows of its `horizon` steps; any of the N steps may start one.
@@ -22,7 +25,11 @@ class Windows(nn.Module):
     offsets: Tensor
 
     def __init__(
-        self, lengths: np.ndarray | Tensor, horizon: int, device: torch.device | str | None = None
+        self,
+        lengths: np.ndarray | Tensor,
+        horizon: int,
+        device: torch.device | str | None = None,
+        openings: float = 0.0,
     ) -> None:
         super().__init__()
         lengths = torch.as_tensor(lengths, dtype=torch.int64)
@@ -30,7 +37,7 @@ class Windows(nn.Module):
             raise UserError(f"horizon must be at least 1, not {horizon}.")
         if lengths.ndim != 1 or not len(lengths) or lengths.min() < 1:
             raise UserError("Windows needs a list of episode lengths, each at least 1.")
-        self.horizon = horizon
+        self.horizon, self.openings = horizon, openings
         self.steps = int(lengths.sum())
         ends = lengths.cumsum(0)
         for name, value in (("starts", ends - lengths), ("ends", ends), ("offsets", torch.arange(horizon))):
@@ -49,8 +56,15 @@ class Windows(nn.Module):
         return torch.minimum(index, last), index <= last
 
     def sample(self, batch_size: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """`forward` of uniformly drawn rows. The generator must be on this module's device."""
-        return self(torch.randint(self.steps, (batch_size,), generator=generator, device=self.ends.device))
+        """`forward` of uniformly drawn rows. The generator must be on this module's device.
+
+        The share `openings` of them are moved into their episode's first `OPENING` steps. Every episode
+        must get through those, yet they are a tiny part of long ones.
+        """
+        rows = torch.randint(self.steps, (batch_size,), generator=generator, device=self.ends.device)
+        if count := round(self.openings * batch_size):
+            rows[:count] -= self.timestep(rows[:count]) // OPENING * OPENING
+        return self(rows)
 
     def episode(self, index: Tensor) -> Tensor:
         """The episode that each row belongs to."""

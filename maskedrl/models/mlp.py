@@ -22,11 +22,11 @@ class MLP(nn.Module):
 
 
 class InverseDynamics(nn.Module):
-    """The action that leads from one state to the next, a_t = Psi(s_t, s_t+1): (B, S), (B, S) -> (B, A)."""
+    """The action that leads from one state to the next, a_t = Psi(s_t, s_t+1): (B, P), (B, S) -> (B, A)."""
 
-    def __init__(self, state_features: int, action_features: int, hidden: int = 256) -> None:
+    def __init__(self, present: int, state_features: int, action_features: int, hidden: int = 256) -> None:
         super().__init__()
-        self.net = MLP(2 * state_features, hidden, action_features)
+        self.net = MLP(present + state_features, hidden, action_features)
 
-    def forward(self, state: Tensor, following: Tensor) -> Tensor:
-        return self.net(torch.cat([state, following], -1))
+    def forward(self, present: Tensor, following: Tensor) -> Tensor:
+        return self.net(torch.cat([present, following], -1))

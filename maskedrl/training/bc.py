@@ -20,7 +20,7 @@ class BCConfig(Config):
     """The fields' own values are the preset `paper`, a size for a GPU; neither paper gives its MLP's."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "small": {"steps": 10_000, "hidden": 256, "layers": 2, "lr": 3e-3}
+        "small": {"steps": 10_000, "hidden": 256, "layers": 2, "lr": 3e-3, "openings": 0.2}
     }
 
     method: Literal["bc"] = "bc"
@@ -30,6 +30,7 @@ class BCConfig(Config):
     layers: Count = 3
     loss: Literal["squared", "absolute"] = "absolute"
     batch_size: Count = 256
+    openings: Fraction = 0.0
     lr: Positive = 1e-3
     lr_decay: Fraction = 0.01
 
@@ -101,7 +102,7 @@ class BC(Continual):
         actions = torch.as_tensor(episodes.actions, device=self.device)
         actions = actions.clamp(*actions.new_tensor([info.action_low, info.action_high]))
         columns = {"states": own.states.fit(states)(states), "actions": own.actions.fit(actions)(actions)}
-        return Examples(task, columns, Windows(episodes.lengths, 1, self.device))
+        return Examples(task, columns, Windows(episodes.lengths, 1, self.device, self.config.openings))
 
     def predict(self, task: int, batch: Batch, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         return self._own(task)(self.trunk, batch["states"][:, 0])[:, None], batch["valid"]

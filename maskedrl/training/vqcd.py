@@ -25,12 +25,12 @@ DENOISERS: dict[str, type[TemporalUNet | MLPDenoiser]] = {"unet": TemporalUNet, 
 class Planner(Actor):
     """Generates a plan that starts in the present state, and takes its first action."""
 
-    def __init__(self, own: TaskModules, sampler: Sampler) -> None:
-        self.own, self.sampler = own, sampler
+    def __init__(self, own: TaskModules, sampler: Sampler, ret: float | None) -> None:
+        self.own, self.sampler, self.ret = own, sampler, ret
 
     def __call__(self, observation: Tensor, reward: Tensor, generator: torch.Generator) -> Tensor:
         state = self.own.states.encode(observation)
-        return self.own.action(self.sampler(state, generator, self.own.features))
+        return self.own.action(self.sampler(state, generator, self.own.features), observation, self.ret)
 
 
 class VQCD(Continual):
@@ -86,9 +86,9 @@ class VQCD(Continual):
         self.embeddings = self.embeddings[:count]
 
     def prepare(self, task: int, episodes: Episodes, steps: int) -> Generator[Phase, None, Examples]:
-        slots = yield from self._own(task).phases(episodes, steps)
         returns = scaled_returns(episodes, self.config.discount).to(self.device)
-        windows = Windows(episodes.lengths, self.config.horizon, self.device)
+        slots = yield from self._own(task).phases(episodes, returns, self._dropout(task), steps)
+        windows = Windows(episodes.lengths, self.config.horizon, self.device, self.config.openings)
         return Examples(task, {"slots": slots, "returns": returns}, windows)
 
     def loss(self, task: int, batch: Batch, generator: torch.Generator) -> Tensor:
@@ -118,17 +118,18 @@ class VQCD(Continual):
     def actor(self, task: int) -> Planner:
         config = self.config
         self.select(task)
+        ret = config.target_return if config.guidance and self._dropout(task) < 1 else None
         sampler = Sampler(
             self.diffusion,
             self._net(task),
             config.horizon,
             steps=config.sampling_steps,
             eta=float(config.sampler == "ddpm"),
-            ret=None if self.tasks[task].data_return is None else config.target_return,
+            ret=ret,
             guidance=config.guidance,
             temperature=config.temperature,
         )
-        return Planner(self._own(task), sampler)
+        return Planner(self._own(task), sampler, ret)
 
     def _width(self) -> int:
         widths = sorted({own.widths for own in self.own if isinstance(own, TaskModules)})
@@ -155,9 +156,11 @@ class VQCD(Continual):
 
     def _problem(self, task: int, batch: Batch) -> tuple[Denoiser, Tensor, Tensor, float, int]:
         """The denoiser, clean sequences, their returns, the condition's dropout and the features given."""
-        dropout = 1.0 if self.tasks[task].data_return is None else self.config.condition_dropout
         clean, returns = batch["slots"].transpose(1, 2), batch["returns"][:, :1].contiguous()
-        return self._net(task), clean, returns, dropout, self._own(task).states.features
+        return self._net(task), clean, returns, self._dropout(task), self._own(task).states.features
+
+    def _dropout(self, task: int) -> float:
+        return 1.0 if self.tasks[task].data_return is None else self.config.condition_dropout
 
 
 def scaled_returns(episodes: Episodes, discount: float) -> Tensor:

@@ -14,18 +14,22 @@ from pydantic import (
 from maskedrl.training.config import Config, Count, Fraction, NonNegative, Positive
 
 SMALL = {
-    "steps": 8000,
+    "steps": 3000,
+    "openings": 0.2,
     "mlp_batch_size": 256,
     "mlp_lr": 3e-3,
     "mlp_lr_decay": 0.02,
-    "align_ratio": 0.75,
-    "inverse_ratio": 2.0,
+    "align_ratio": 1.0,
+    "inverse_ratio": 4.0,
     "inverse_loss": "action",
-    "inverse_noise": 0.3,
+    "inverse_noise": 1.0,
+    "inverse_context": True,
     "base": 64,
     "mults": (1, 2),
     "horizon": 4,
     "target": "clean",
+    "condition_dropout": 0.1,
+    "discount": 0.999,
     "batch_size": 128,
     "lr": 4e-3,
     "lr_decay": 0.01,
@@ -37,7 +41,7 @@ SMALL = {
 
 QUANTIZER = ("codes", "commitment", "max_sq_norm")
 AUTOENCODER = ("code_dim", "state_latents", "action_latents", "align_ratio")
-INVERSE = ("inverse_ratio", "inverse_loss", "inverse_noise")
+INVERSE = ("inverse_ratio", "inverse_loss", "inverse_noise", "inverse_context")
 MLPS = ("hidden", "mlp_batch_size", "mlp_lr", "mlp_lr_decay")
 OPTIONAL = {*QUANTIZER, *AUTOENCODER, *INVERSE, *MLPS, "kl_weight", "padded_states", "padded_actions"}
 
@@ -55,6 +59,7 @@ class VQCDConfig(Config):
     method: Literal["vqcd"] = "vqcd"
     strategy: str = "masks"
     steps: Count = 500_000
+    openings: Fraction = 0.0
 
     # Space alignment (Equation 2) and inverse dynamics
     alignment: Literal["vq", "ae", "vae", "padding", "none"] = "vq"
@@ -75,6 +80,7 @@ class VQCDConfig(Config):
     inverse_ratio: Positive = 1.0
     inverse_loss: Literal["latent", "action"] = "latent"
     inverse_noise: NonNegative = 0.0
+    inverse_context: bool = Field(False, strict=True)
 
     # The diffuser (Equations 1 and 3)
     denoiser: Literal["unet", "mlp"] = "unet"

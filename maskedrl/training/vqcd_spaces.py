@@ -76,7 +76,9 @@ class TaskModules(nn.Module):
             self.states = AlignedSpace(task.obs_dim, config.state_latents, config, states)
             self.actions = AlignedSpace(task.act_dim, config.action_latents, config, actions)
             sizes = self.states.features, self.actions.features
-            self.inverse = InverseDynamics(*sizes, config.hidden) if config.diffuse == "states" else None
+            present = task.obs_dim + 2 if config.inverse_context else sizes[0]
+            inverts = config.diffuse == "states"
+            self.inverse = InverseDynamics(present, *sizes, config.hidden) if inverts else None
         self.sizes = sizes if self.inverse is None else sizes[:1]
         self.widths = (
             _padded_widths(task, self.sizes, config) if config.alignment == "padding" else self.sizes
@@ -89,45 +91,58 @@ class TaskModules(nn.Module):
         """The shared denoiser, as one for this task's plans."""
         return denoiser if self.features == self.width else Padded(denoiser, self.columns, self.width)
 
-    def action(self, plan: Tensor) -> Tensor:
-        """(B, features, H) -> the action to take in the plan's first state, in the environment's units."""
+    def action(self, plan: Tensor, observation: Tensor, ret: float | None) -> Tensor:
+        """The action that begins `plan` (B, features, H), made from `observation` for the return `ret`."""
         if self.inverse is None:
             return self.actions.decode(plan[:, self.states.features :, 0])
-        return self.actions.decode(self.inverse(plan[..., 0], plan[..., 1]))
+        present = plan[..., 0]
+        if self.config.inverse_context:
+            wanted = present.new_full((len(plan), 1), ret or 0.0)
+            present = self._context(observation, wanted, torch.full_like(wanted, ret is not None))
+        return self.actions.decode(self.inverse(present, plan[..., 1]))
 
-    def phases(self, episodes: Episodes, steps: int) -> Generator[Phase, None, Tensor]:
-        """Learn these modules. Returns every step of the data as a slot of a plan, (N, features)."""
-        states = torch.as_tensor(episodes.observations, device=self.columns.device)
-        actions = torch.as_tensor(episodes.actions, device=self.columns.device)
-        yield from self.states.align("align states", states, steps)
-        yield from self.actions.align("align actions", actions, steps)
-        states = self.states.encode_data(states)
-        if self.inverse is None:
-            return torch.cat([states, self.actions.encode_data(actions)], 1)
-        yield self._invert(self.inverse, states, actions, episodes, steps)
-        return states
+    def phases(
+        self, episodes: Episodes, returns: Tensor, dropout: float, steps: int
+    ) -> Generator[Phase, None, Tensor]:
+        """Learn these modules. Returns every step of the data as a slot of a plan, (N, features).
 
-    def _invert(
-        self, inverse: InverseDynamics, states: Tensor, actions: Tensor, episodes: Episodes, steps: int
-    ) -> Phase:
-        config, pairs = self.config, Windows(episodes.lengths, 2, states.device)
-        latents = self.actions.encode_data(actions)
+        `returns` (N,) is the diffuser's condition, which is withheld with probability `dropout`.
+        """
+        observations = torch.as_tensor(episodes.observations, device=self.columns.device)
+        recorded = torch.as_tensor(episodes.actions, device=self.columns.device)
+        yield from self.states.align("align states", observations, steps)
+        yield from self.actions.align("align actions", recorded, steps)
+        states, actions = self.states.encode_data(observations), self.actions.encode_data(recorded)
+        config, inverse = self.config, self.inverse
+        if inverse is None:
+            return torch.cat([states, actions], 1)
+        pairs = Windows(episodes.lengths, 2, states.device, config.openings)
 
         def loss(generator: torch.Generator) -> Tensor:
             rows, valid = pairs.sample(config.mlp_batch_size, generator)
-            state, following = states[rows].unbind(1)
+            now, following = rows[:, 0], states[rows[:, 1]]
+            if config.inverse_context:
+                keep = torch.rand(len(now), 1, generator=generator, device=now.device) >= dropout
+                present = self._context(observations[now], returns[now, None], keep)
+            else:
+                present = states[now]
             # When acting, the next state is generated and so inexact.
             error = torch.randn(following.shape, generator=generator, device=following.device)
-            predicted = inverse(state, following.add(error, alpha=config.inverse_noise))
+            predicted = inverse(present, following.add(error, alpha=config.inverse_noise))
             if config.inverse_loss == "latent":
-                errors = (predicted - latents[rows[:, 0]]).square()
+                errors = (predicted - actions[now]).square()
             else:
                 # The absolute error gives the median. The mean of noisy actions that were clipped at their
                 # bounds is weaker than what the policy meant.
-                errors = (self.actions.decode(predicted) - actions[rows[:, 0]]).abs() / self.actions.raw.std
+                errors = (self.actions.decode(predicted) - recorded[now]).abs() / self.actions.raw.std
             return masked_mean(errors.mean(1), valid[:, 1])
 
-        return _mlp_phase("inverse dynamics", steps * config.inverse_ratio, inverse, loss, config)
+        yield _mlp_phase("inverse dynamics", steps * config.inverse_ratio, inverse, loss, config)
+        return states
+
+    def _context(self, observation: Tensor, ret: Tensor, keep: Tensor) -> Tensor:
+        """The unquantised state, the return spread from [0, 1] to +-2, and whether that is given."""
+        return torch.cat([self.states.raw(observation), keep * (4 * ret - 2), keep], 1)
 
 
 def _autoencoder(dim: int, latents: int, config: VQCDConfig, seed: int) -> Autoencoder | None:

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskedrl.data import Windows
+from maskedrl.data.windows import OPENING
 from maskedrl.errors import UserError
 
 
@@ -28,9 +29,16 @@ def test_sampling_reaches_every_step_from_its_own_generator():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_share_of_the_batch_comes_from_the_openings():
+    windows = Windows([1000, 5, 40], 2, openings=0.25)
+    first = windows.sample(4000, torch.Generator().manual_seed(0))[0][:, 0]
+    assert windows.timestep(first[:1000]).unique().tolist() == list(range(OPENING))
+    assert (windows.timestep(first[1000:]) < OPENING).float().mean() == pytest.approx(69 / 1045, abs=0.02)
+
+
 def test_sampling_reads_no_value_on_the_host():
     # Tensors on the meta device have no values to read.
-    index, valid = Windows([3, 4], 5, device="meta").sample(6)
+    index, valid = Windows([3, 4], 5, device="meta", openings=0.5).sample(6)
     assert index.is_meta
     assert index.shape == valid.shape == (6, 5)
 

@@ -9,7 +9,10 @@ from maskedrl.training import Run
 from maskedrl.training.vqcd import scaled_returns
 
 
-def test_the_target_return_picks_between_behaviours(tiny, write_data, tmp_path):
+@pytest.mark.parametrize(
+    "inverse", [{}, {"inverse_context": False, "inverse_noise": 0.3}], ids=["small", "plan"]
+)
+def test_the_target_return_picks_between_behaviours(tiny, write_data, tmp_path, inverse):
     # Half the episodes step right and are paid, half step left. Only the condition tells them apart.
     random = np.random.default_rng(0)
     direction = np.repeat(np.resize([1.0, -1.0], 400), 4)
@@ -17,7 +20,7 @@ def test_the_target_return_picks_between_behaviours(tiny, write_data, tmp_path):
     data = write_data(steps=1600, length=4, observations=position, actions=10 + direction, rewards=direction)
     config = tiny(steps=400, mults=[1], horizon=2, hidden=32, codes=64, mlp_batch_size=64, mlp_lr=5e-3)
     config |= {"state_latents": 2, "action_latents": 1, "tasks": [{"name": "walk", "data": data}]}
-    maskedrl.train(config, tmp_path)
+    maskedrl.train(config | inverse, tmp_path)
 
     run = Run.open(tmp_path)
     for target, expected in ((1.0, 11), (0.0, 9)):
