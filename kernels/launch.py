@@ -33,6 +33,7 @@ def conv1d_forward(
     batch_last: bool,
     y: Tensor,
 ) -> None:
+    x, y = torch.atleast_3d(x, y)
     _check_packed(values, bits, (bits.shape[0], y.shape[1], x.shape[1]), x)
     bias = None if bias is None else _checked("bias", bias, (y.shape[1],), x)
     reach = Reach.of(stride, padding, dilation, transposed)
@@ -54,6 +55,7 @@ def conv1d_backward(
     dvalues: Tensor,
     dbias: Tensor,
 ) -> None:
+    x, dy, dx = torch.atleast_3d(x, dy, dx)
     mode = precision(x, linear)
     if dx.numel():
         reach = Reach.of(stride, padding, dilation, not transposed)

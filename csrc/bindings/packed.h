@@ -2,9 +2,10 @@
 #pragma once
 
 #include "bindings/tensor.h"
-#include "cpu/conv1d.h"
 #include "cpu/expand.h"
 #include "cpu/isa.h"
+#include "cpu/linear_rows.h"
+#include "cpu/slabs.h"
 
 namespace maskedrl::bindings {
 
@@ -15,9 +16,17 @@ inline cpu::Packed packed(py::handle tensor, Index inputs, Index capacity) {
   return {bits.data, bits.size[0], inputs, bits.size[2], capacity};
 }
 
+// (B, C, L), or a linear layer's (B, C) as sequences of length 1.
+template <class T>
+View<T, 3> activation(py::handle tensor, const char* name) {
+  if (tensor.is_none() || dlpack::describe(tensor).ndim != 2) return view<T, 3>(tensor, name);
+  const auto rows = view<T, 2>(tensor, name);
+  return {rows.data, {rows.size[0], rows.size[1], 1}, {rows.stride[0], rows.stride[1], 1}};
+}
+
 inline cpu::Conv1d conv1d(py::handle x, py::handle values, py::handle bits, Index stride, Index padding,
                           Index dilation, bool transposed, int threads) {
-  const auto input = view<const float, 3>(x, "x");
+  const auto input = activation<const float>(x, "x");
   const auto weights = contiguous_view<const float, 1>(values, "values");
   require(bool(input), "x", "is empty");
   require(stride > 0 && dilation > 0 && threads > 0, "stride, dilation and threads", "must be positive");
@@ -33,7 +42,7 @@ inline cpu::Conv1d conv1d(py::handle x, py::handle values, py::handle bits, Inde
 
 template <class T>
 View<T, 3> conv1d_output(py::handle tensor, const char* name, const cpu::Conv1d& conv) {
-  const auto y = view<T, 3>(tensor, name);
+  const auto y = activation<T>(tensor, name);
   require(y && y.size[0] == conv.x.size[0] && y.size[1] == conv.weight.outputs, name, "has the wrong shape");
   return y;
 }
@@ -45,7 +54,10 @@ inline void conv1d_forward(py::handle x, py::handle values, py::handle bits, py:
   const auto output = conv1d_output<float>(y, "y", conv);
   const float* biases = optional_vector<const float>(bias, "bias", conv.weight.outputs);
   py::gil_scoped_release release;
-  cpu::dispatch([&](auto isa) { cpu::conv1d_forward(isa, conv, biases, output); });
+  cpu::dispatch([&](auto isa) {
+    if (cpu::rows_win(conv, output.size[2])) cpu::forward_by_rows(isa, conv, biases, output);
+    else cpu::forward_in_slabs(isa, conv, biases, output);
+  });
 }
 
 inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py::handle dy, Index stride,
@@ -54,12 +66,16 @@ inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py
                             int threads) {
   const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
   const auto grad = conv1d_output<const float>(dy, "dy", conv);
-  const cpu::Conv1dGrads grads{view<float, 3>(dx, "dx"),
+  const cpu::Conv1dGrads grads{activation<float>(dx, "dx"),
                                optional_vector<float>(dvalues, "dvalues", conv.weight.capacity),
                                optional_vector<float>(dbias, "dbias", conv.weight.outputs)};
   require(!grads.dx || same_shape(grads.dx, conv.x), "dx", "must have x's shape");
   py::gil_scoped_release release;
-  cpu::dispatch([&](auto isa) { cpu::conv1d_backward(isa, conv, grad, grads); });
+  const bool by_rows = cpu::rows_win(conv, grad.size[2]) && (!grads.dx || grads.dx.stride[1] == 1);
+  cpu::dispatch([&](auto isa) {
+    if (by_rows) cpu::backward_by_rows(isa, conv, grad, grads);
+    else cpu::backward_in_slabs(isa, conv, grad, grads);
+  });
 }
 
 // A contiguous dense weight, checked against the packed one.

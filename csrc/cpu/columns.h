@@ -38,6 +38,9 @@ struct Sheets {
   }
 };
 
+// Whether a sequence fills its vectors well enough by itself.
+inline bool is_long(Index length) { return length >= 96 || length == 64; }
+
 struct Plan {
   Order x_order, y_order;
   Sheets sheets;
@@ -50,7 +53,7 @@ struct Plan {
       : x_order{conv.x.size[2], conv.transposed ? 1 : conv.stride},
         y_order{y_length, conv.transposed ? conv.stride : 1},
         sheets(conv.x.size[0],
-               in_line && conv.x.stride[2] == 1 && conv.stride == 1 && (y_length >= 96 || y_length == 64)) {
+               in_line && conv.x.stride[2] == 1 && is_long(std::min(conv.x.size[2], y_length))) {
     cycles_per_vector =
         conv.weight.capacity + 2.0 * conv.weight.taps * (conv.weight.inputs + conv.weight.outputs);
     const Order& spread = conv.transposed ? y_order : x_order;

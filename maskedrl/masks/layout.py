@@ -25,6 +25,7 @@ class Layout:
     outputs: int = field(init=False, repr=False)
     inputs: int = field(init=False, repr=False)
     taps: int = field(init=False, repr=False)
+    numel: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         first, second, *kernel = self.shape
@@ -32,14 +33,11 @@ class Layout:
         object.__setattr__(self, "outputs", second if self.transposed else first)
         object.__setattr__(self, "inputs", first if self.transposed else second)
         object.__setattr__(self, "taps", math.prod(kernel))
+        object.__setattr__(self, "numel", math.prod(self.shape))
 
     @property
     def blocks(self) -> int:
         return -(-self.inputs // BLOCK)
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
 
     def by_output(self, dense: Tensor) -> Tensor:
         """`dense` as (O, C, T)."""

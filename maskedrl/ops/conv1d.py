@@ -71,10 +71,10 @@ def packed_linear(
     x: Tensor, values: Tensor, bits: Tensor, bias: Tensor | None, layout: Layout, batch_last: bool = False
 ) -> Tensor:
     """(..., C) to (..., O): a convolution with one tap on sequences of length 1."""
-    if x.layout == torch.strided and not x.is_nested and x.dim() and x.numel():
-        y = _packed(x.reshape(-1, x.shape[-1], 1), values, bits, bias, ConvSpec(layout), batch_last)
-        if y is not None:
-            return y.view(*x.shape[:-1], layout.outputs)
+    if x.layout is torch.strided and not x.is_nested and x.dim() and x.numel():
+        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        if (y := _packed(rows, values, bits, bias, ConvSpec(layout), batch_last)) is not None:
+            return y if rows is x else y.view(*x.shape[:-1], layout.outputs)
     weight = expand(values, bits, layout)
     return F.linear(x, weight.t() if layout.transposed else weight, bias)
 
@@ -92,27 +92,33 @@ def conv1d_reference(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvS
 def _packed(
     x: Tensor, values: Tensor, bits: Tensor, bias: Tensor | None, spec: ConvSpec, batch_last: bool
 ) -> Tensor | None:
-    """None for what the kernels do not take. PyTorch then either handles it or words the error."""
-    device, (batch, channels, length) = x.device, x.shape
-    backend, cast = select("conv1d", device), autocast_dtype(x)
+    """For x (B, C, L), or a linear layer's (B, C).
+
+    None for what the kernels do not take. PyTorch then either handles it or words the error.
+    """
+    device, dtype, shape, layout = x.device, x.dtype, x.shape, spec.layout
+    batch, length = shape[0], shape[2] if len(shape) == 3 else 1
+    backend, cast, outputs = select("conv1d", device), autocast_dtype(x), spec.output_length(length)
     if (
         backend == REFERENCE
         or spec.groups != 1
         or spec.output_padding >= max(spec.stride, spec.dilation)
-        or channels != spec.layout.inputs
-        or min(batch, channels, length, spec.layout.outputs, spec.output_length(length)) < 1
-        or x.dtype not in _DTYPES
-        or values.dtype not in (_DTYPES if cast else (x.dtype,))
+        or shape[1] != layout.inputs
+        or min(batch, length, outputs, layout.numel) < 1
+        or dtype not in _DTYPES
+        or values.dtype not in (_DTYPES if cast else (dtype,))
         or values.device != device
-        or not packed_wins(backend, batch * length, values.shape[0], spec.layout)
+        or not packed_wins(backend, batch * length, values.numel(), layout)
     ):
         return None
     values, bias = values.contiguous(), None if bias is None else bias.contiguous()
     run = _PackedConv1d.apply if torch.is_grad_enabled() else _convolve
-    if backend == "cpu" and (cast or x.dtype != torch.float32):  # the C++ kernels are fp32 only
+    if backend == "cpu" and (cast or dtype is not torch.float32):  # the C++ kernels are fp32 only
         bias = None if bias is None else bias.float()
-        return run(x.float(), values.float(), bias, bits, spec, batch_last, backend).to(cast or x.dtype)
-    return run(x.to(cast) if cast else x, values, bias, bits, spec, batch_last, backend)
+        return run(x.float(), values.float(), bias, bits, spec, outputs, batch_last, backend).to(
+            cast or dtype
+        )
+    return run(x.to(cast) if cast else x, values, bias, bits, spec, outputs, batch_last, backend)
 
 
 # `linear` tells the GPU kernels which of torch's two TF32 flags applies.
@@ -128,31 +134,47 @@ def _geometry(spec: ConvSpec) -> tuple[int, int, int, bool, bool]:
     f"Tensor x, Tensor values, Tensor bits, Tensor? bias, {_GEOMETRY}, SymInt length, bool last",
 )
 def _forward(x: Tensor, values: Tensor, bits: Tensor, *rest: Any) -> tuple[Tensor]:
-    return (empty_activation(x, bits.shape[2], rest[-2], batch_last=rest[-1]),)
+    return (_empty(x, bits.shape[2], *rest[-2:]),)
 
 
 @kernel("conv1d_backward", f"Tensor x, Tensor values, Tensor bits, Tensor dy, {_GEOMETRY}, bool[] needed")
 def _backward(
     x: Tensor, values: Tensor, bits: Tensor, dy: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    need_dx, need_dvalues, need_dbias = rest[-1]
+    (need_dx, need_dvalues, need_dbias), shape = rest[-1], x.shape
+    last = is_batch_last(x) if len(shape) == 3 else x.stride(0) == 1
     return (
-        empty_activation(x, x.shape[1] if need_dx else 0, x.shape[2], is_batch_last(x)),
-        values.new_empty(values.shape[0] if need_dvalues else 0),
+        _empty(x, shape[1] if need_dx else 0, shape[-1], last),
+        values.new_empty(values.numel() if need_dvalues else 0),
         values.new_empty(dy.shape[1] if need_dbias else 0),
     )
 
 
+def _empty(x: Tensor, channels: int, length: int, batch_last: bool) -> Tensor:
+    """An activation with x's batch and number of dimensions."""
+    if x.dim() == 3:
+        return empty_activation(x, channels, length, batch_last)
+    batch = x.shape[0]
+    return x.new_empty_strided((batch, channels), (1, batch) if batch_last else (channels, 1))
+
+
 def _convolve(
-    x: Tensor, values: Tensor, bias: Tensor | None, bits: Tensor, spec: ConvSpec, last: bool, backend: str
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    bits: Tensor,
+    spec: ConvSpec,
+    length: int,
+    last: bool,
+    backend: str,
 ) -> Tensor:
-    length = spec.output_length(x.shape[2])
     return _forward(backend, x.resolve_neg(), values, bits, bias, *_geometry(spec), length, last)[0]
 
 
 def _plain_conv1d(bits: Tensor, spec: ConvSpec, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
     weight = torch.atleast_3d(expand(values, bits, spec.layout)).to(x.dtype)
-    return conv1d_reference(x, weight, None if bias is None else bias.to(x.dtype), spec)
+    y = conv1d_reference(torch.atleast_3d(x), weight, None if bias is None else bias.to(x.dtype), spec)
+    return y if x.dim() == 3 else y.squeeze(2)
 
 
 class _PackedConv1d(torch.autograd.Function):
@@ -164,12 +186,13 @@ class _PackedConv1d(torch.autograd.Function):
         bias: Tensor | None,
         bits: Tensor,
         spec: ConvSpec,
+        length: int,
         last: bool,
         backend: str,
     ) -> Tensor:
         ctx.save_for_backward(x, values, bias, bits)
         ctx.spec, ctx.backend = spec, backend
-        return _convolve(x, values, bias, bits, spec, last, backend)
+        return _convolve(x, values, bias, bits, spec, length, last, backend)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -181,4 +204,4 @@ class _PackedConv1d(torch.autograd.Function):
             x, dy = x.resolve_neg(), dy.resolve_neg()  # the parts of a conjugate are negated only by a flag
             outputs = _backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec), needed)
             grads = [grad if need else None for grad, need in zip(outputs, needed, strict=True)]
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None

@@ -20,14 +20,11 @@ def nearest_code(x: Tensor, codebook: Tensor) -> Tensor:
     the lowest index. A code that holds NaN or infinity is never chosen, and a vector that does gets -1.
     """
     _check(x, codebook)
-    shape = x.shape[:-1]
-    if codebook.ndim == 2:
-        x, codebook = x.reshape(1, -1, x.shape[-1]), codebook[None]
-    x, codebook = x.detach(), codebook.detach()
     backend = select("nearest_code", x.device)
-    if backend == REFERENCE or torch.float64 in (x.dtype, codebook.dtype):
-        return nearest_code_reference(x, codebook).view(shape)
-    return _nearest_code(backend, x.float().contiguous(), codebook.float().contiguous())[0].view(shape)
+    if backend != REFERENCE and x.dtype is not torch.float64 and codebook.dtype is not torch.float64:
+        return _nearest_code(backend, x.float().contiguous(), codebook.float().contiguous())[0]
+    rows, codes = (x, codebook) if codebook.ndim == 3 else (x.reshape(1, -1, x.shape[-1]), codebook[None])
+    return nearest_code_reference(rows.detach(), codes.detach()).view(x.shape[:-1])
 
 
 def nearest_code_reference(x: Tensor, codebook: Tensor) -> Tensor:
@@ -43,13 +40,14 @@ def nearest_code_reference(x: Tensor, codebook: Tensor) -> Tensor:
 
 @kernel("nearest_code", "Tensor x, Tensor codebook")
 def _nearest_code(x: Tensor, codebook: Tensor) -> tuple[Tensor]:
-    return (x.new_empty(x.shape[:2], dtype=torch.int64),)
+    *rows, _ = x.shape
+    return (x.new_empty(rows, dtype=torch.int64),)
 
 
 def _check(x: Tensor, codebook: Tensor) -> None:
-    single = codebook.ndim == 2 and x.ndim > 0
-    batched = codebook.ndim == x.ndim == 3 and codebook.shape[0] == x.shape[0]
-    if not (single or batched) or x.shape[-1] != codebook.shape[-1] or 0 in codebook.shape[-2:]:
+    rows, codes = x.shape, codebook.shape
+    paired = len(rows) > 0 if len(codes) == 2 else len(codes) == len(rows) == 3 and codes[0] == rows[0]
+    if not (paired and rows[-1] == codes[-1] > 0 and codes[-2] > 0):
         raise UserError(
             "nearest_code takes shapes (..., D) and (K, D), or (G, N, D) and (G, K, D), "
             f"with K and D positive; got {tuple(x.shape)} and {tuple(codebook.shape)}"

@@ -120,6 +120,29 @@ def test_long_sequences(instruction_set, set_threads, threads, order, transposed
     check(spec, 5, 203, order=order, dy_order=order)
 
 
+@pytest.mark.parametrize("needs", [(1, 1, 1), (0, 1, 0), (1, 0, 1)])
+@pytest.mark.parametrize(
+    ("shape", "transposed", "stride", "batch", "length"),
+    [
+        ((9, 20, 3), False, 1, 203, 11),
+        ((9, 20, 2), False, 3, 70, 41),
+        ((9, 20, 3), False, 2, 11, 301),
+        ((20, 9, 3), True, 3, 11, 100),
+        ((5, 7, 4), True, 4, 1, 131),
+        ((5, 7, 2), False, 7, 3, 705),
+        ((3, 77, 1), False, 1, 2503, 1),
+        ((21, 32, 1), False, 1, 1030, 1),
+        ((150, 130, 1), False, 1, 1030, 1),
+    ],
+)
+def test_large_activations_in_stock_order(
+    instruction_set, set_threads, shape, transposed, stride, batch, length, needs
+):
+    """These go a slab at a time or, for a thin linear layer, by rows."""
+    set_threads(sum(needs))
+    check(ConvSpec(Layout(shape, transposed), stride), batch, length, needs=needs)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("leading", [(), (1,), (33,), (4, 5), (0,)])
 def test_linear(leading, transposed):
