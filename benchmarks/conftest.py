@@ -7,6 +7,14 @@ from maskedrl.ops.backend import kernels
 REPORT = pytest.StashKey[list[str]]()
 
 
+def pytest_addoption(parser):
+    add = parser.getgroup("sweep", "test_sweep.py").addoption
+    add("--sweep-seed", type=int, default=0, help="decides the cases")
+    add("--sweep-cases", type=int, default=60, help="cases of each layer, operator or optimiser")
+    add("--sweep-compiled", type=int, default=1, help="how many of the worst also meet torch.compile")
+    add("--sweep-worst", type=int, default=5, help="how many of the worst are printed")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
