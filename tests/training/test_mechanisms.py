@@ -132,6 +132,15 @@ def test_packnet_trains_what_is_free_and_leaves_equal_shares(three):
     assert torch.equal(store.dense(2), maskedrl.assemble(method.core)[0]["0.weight"])
 
 
+@pytest.mark.parametrize("method", LEARNERS)
+def test_packnet_learns_appended_tasks_as_if_it_had_begun_with_them(three, tmp_path, method):
+    config, whole, grown = toy(method, "packnet", three, capacity=3), tmp_path / "whole", tmp_path / "grown"
+    maskedrl.train(config, whole)
+    for count in (1, 3):
+        maskedrl.train(config | {"tasks": three[:count]}, grown)
+    assert [actions(grown, task) for task in range(3)] == [actions(whole, task) for task in range(3)]
+
+
 @pytest.mark.parametrize("strategy", ["masks", "packnet"])
 @pytest.mark.parametrize("threshold", [1e-12, 0.1, 100.0])
 def test_a_threshold_releases_the_weights_below_it(three, tmp_path, strategy, threshold):

@@ -28,22 +28,19 @@ class PackNet(Masks):
     def build(self, learner: "Continual") -> None:
         super().build(learner)
         self.capacity = len(learner.tasks)
-        for task in range(self.capacity):
-            own_nothing(learner.core, task)
         with seeded(derive_seed(learner.config.seed, "dense weights")):
             own_all(learner.core, 0)
         read_earlier(learner.core)
 
     def admit(self, learner: "Continual", task: int) -> None:
-        if task < self.capacity:
-            return
-        if not any(super().amount(task)):
+        if task >= self.capacity and not any(super().amount(task)):
             raise UserError(
                 f"packnet shares its weights out among {self.capacity} task(s), which leaves none for "
                 f"{learner.tasks[task].name!r}. Start a new run, with a capacity for all the tasks to come "
                 "or with a release_fraction."
             )
-        own_nothing(learner.core, task)
+        if task:  # it takes what is free when its turn comes
+            own_nothing(learner.core, task)
 
     def learn(self, learner: "Continual", examples: Examples, steps: int) -> Iterator[Phase]:
         # Released weights start again from zero, so a task begins as the function of the one before.
