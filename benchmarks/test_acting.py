@@ -14,4 +14,4 @@ def test_action(compare, report, environments):
     ours, dense = planner(net, environments), planner(baked(net), environments)
     torch.testing.assert_close(ours(), dense(), rtol=0, atol=1e-3)
     report(TABLE_4)
-    compare(ours, {"dense U-Net, masks baked in": dense}, target=5, turn=0.4)
+    compare(ours, {"dense U-Net, masks baked in": dense}, target=10, turn=0.4)

@@ -1,9 +1,11 @@
-"""One update of the paper-sized U-Net at batch 32, against the paper's dense-then-assemble way."""
+"""One update of the diffuser, against the paper's dense-then-assemble way and against the machine's limit."""
 
 import pytest
 import torch
 
+from benchmarks.floor import ADAM_BYTES, machine_rates, useful_flops
 from benchmarks.stock_unet import StockUNet, times_mask
+from benchmarks.timing import time_in_turn
 from benchmarks.workloads import (
     FEATURES,
     LR,
@@ -12,10 +14,13 @@ from benchmarks.workloads import (
     random_batch,
     sparse_adam,
     task_masks,
+    trainers,
     updater,
 )
+from maskedrl.nn import task_parameters
 from maskedrl.optim import MaskedAdam
 
+QUARTER = "no masks, a quarter of the weights, fused Adam"
 TABLE_6 = "the paper's Table 6, on an RTX 3090 or A10: 61-96 ms with dense Adam, 195-239 ms with sparse"
 
 
@@ -47,8 +52,52 @@ def test_update(compare, report, tasks):
     if tasks == 4:
         narrow = StockUNet(FEATURES, base=64)
         baselines["no masks, fused Adam"] = updater(dense, adam(dense, fused=True), batch)
-        baselines["no masks, a quarter of the weights, fused Adam"] = updater(
-            narrow, adam(narrow, fused=True), batch
-        )
+        baselines[QUARTER] = updater(narrow, adam(narrow, fused=True), batch)
         report(TABLE_6)
-    compare(ours, baselines, target=10 if tasks == 4 else None, turn=0.4)
+    ratios = compare(ours, baselines, target=16 if tasks == 4 else None, turn=0.4)
+    assert tasks != 4 or ratios[QUARTER] >= 2.5
+
+
+def test_floor(report):
+    """The update as a multiple of what this machine allows: its useful arithmetic, plus Adam's memory traffic."""
+    net, batch = masked_unet(), random_batch()
+    flops, weights = useful_flops(net, batch), sum(map(torch.numel, task_parameters(net, 3)))
+    rates, jobs = machine_rates()
+    jobs["update"] = updater(net, [MaskedAdam(net.parameters(), lr=LR, weight_decay=0)], batch)
+    seconds = time_in_turn(jobs, turn=0.15)
+    flop_rate, byte_rate = (max(work / seconds[name] for name, work in kind.items()) for kind in rates)
+    arithmetic, adam = flops / flop_rate, ADAM_BYTES * weights / byte_rate
+    report(f"{flops / 1e9:.2f} GFLOP at {flop_rate / 1e9:.0f} GFLOP/s: {1000 * arithmetic:.1f} ms")
+    report(f"Adam over {weights / 1e6:.1f}M weights at {byte_rate / 1e9:.0f} GB/s: {1000 * adam:.1f} ms")
+    multiple = seconds["update"] / (arithmetic + adam)
+    report(f"an update takes {1000 * seconds['update']:.1f} ms, {multiple:.2f} times this floor")
+    assert multiple > 1
+
+
+def test_trainer(report):
+    """VQ-CD trains each module in a phase of its own, so a step of the run is an update of each."""
+    phases = trainers("paper")
+    net = masked_unet()
+    bare = updater(net, [MaskedAdam(net.parameters(), lr=LR, weight_decay=0)], random_batch())
+
+    def whole():
+        phases["inverse dynamics"].advance()
+        phases["diffuser"].advance()
+
+    # Each call spans one sample of the average, which a median of single updates would leave out.
+    every = phases["diffuser"].phase.ema_every
+    seconds = time_in_turn({"whole": repeated(whole, every), "bare": repeated(bare, every)}, rounds=11)
+    report(f"{'diffuser and inverse dynamics, through Trainer':<52}{1000 * seconds['whole'] / every:>10.3f} ms")
+    ratio = seconds["whole"] / seconds["bare"]
+    report(f"{'the bare U-Net':<52}{1000 * seconds['bare'] / every:>10.3f} ms{ratio:>8.2f}x")
+    assert ratio <= 1.15
+
+
+def test_small_preset(compare):
+    ours, paper = (trainers("small", strategy)["diffuser"] for strategy in ("masks", "dense-assemble"))
+    assert_same_losses([ours.update, paper.update])
+    compare(ours.advance, {"dense-then-assemble": paper.advance}, target=6, turn=0.3)
+
+
+def repeated(call, times):
+    return lambda: [call() for _ in range(times)]

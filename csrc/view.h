@@ -21,6 +21,27 @@ struct View {
     return count;
   }
 
+  View<const T, Rank> read_only() const {
+    View<const T, Rank> same{data};
+    for (int d = 0; d < Rank; ++d) same.size[d] = size[d], same.stride[d] = stride[d];
+    return same;
+  }
+
+  // `count` entries of one dimension, from `first` on.
+  View slice(int dimension, Index first, Index count) const {
+    View part = *this;
+    if (data) part.data += first * stride[dimension];
+    part.size[dimension] = count;
+    return part;
+  }
+
+  // With the only entry of one dimension repeated `count` times.
+  View broadcast(int dimension, Index count) const {
+    View repeated = *this;
+    repeated.size[dimension] = count, repeated.stride[dimension] = 0;
+    return repeated;
+  }
+
   bool contiguous() const {
     Index expected = 1;
     for (int d = Rank - 1; d >= 0; expected *= size[d--])

@@ -7,6 +7,7 @@
 #include "bindings/group_norm_mish.h"
 #include "bindings/nearest_code.h"
 #include "bindings/packed.h"
+#include "bindings/program.h"
 #include "bindings/tensor.h"
 #include "bindings/tokens.h"
 #include "cpu/isa.h"
@@ -18,6 +19,7 @@ PYBIND11_MODULE(_cpu, module) {
 
   bindings::bind_packed(module);
   bindings::bind_group_norm_mish(module);
+  bindings::bind_program(module);
   bindings::bind_linear(module);
   bindings::bind_dropout_add_norm(module);
   bindings::bind_attention(module);

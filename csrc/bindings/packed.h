@@ -24,9 +24,8 @@ View<T, 3> activation(py::handle tensor, const char* name) {
   return {rows.data, {rows.size[0], rows.size[1], 1}, {rows.stride[0], rows.stride[1], 1}};
 }
 
-inline cpu::Conv1d conv1d(py::handle x, py::handle values, py::handle bits, Index stride, Index padding,
-                          Index dilation, bool transposed, int threads) {
-  const auto input = activation<const float>(x, "x");
+inline cpu::Conv1d conv1d(const View<const float, 3>& input, py::handle values, py::handle bits, Index stride,
+                          Index padding, Index dilation, bool transposed, int threads) {
   const auto weights = contiguous_view<const float, 1>(values, "values");
   require(bool(input), "x", "is empty");
   require(stride > 0 && dilation > 0 && threads > 0, "stride, dilation and threads", "must be positive");
@@ -50,7 +49,8 @@ View<T, 3> conv1d_output(py::handle tensor, const char* name, const cpu::Conv1d&
 inline void conv1d_forward(py::handle x, py::handle values, py::handle bits, py::handle bias, Index stride,
                            Index padding, Index dilation, bool transposed, bool /*linear*/, Index /*length*/,
                            bool /*batch_last*/, py::handle y, int threads) {
-  const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
+  const auto conv =
+      conv1d(activation<const float>(x, "x"), values, bits, stride, padding, dilation, transposed, threads);
   const auto output = conv1d_output<float>(y, "y", conv);
   const float* biases = optional_vector<const float>(bias, "bias", conv.weight.outputs);
   py::gil_scoped_release release;
@@ -64,7 +64,8 @@ inline void conv1d_backward(py::handle x, py::handle values, py::handle bits, py
                             Index padding, Index dilation, bool transposed, bool /*linear*/,
                             py::handle /*needed*/, py::handle dx, py::handle dvalues, py::handle dbias,
                             int threads) {
-  const auto conv = conv1d(x, values, bits, stride, padding, dilation, transposed, threads);
+  const auto conv =
+      conv1d(activation<const float>(x, "x"), values, bits, stride, padding, dilation, transposed, threads);
   const auto grad = conv1d_output<const float>(dy, "dy", conv);
   const cpu::Conv1dGrads grads{activation<float>(dx, "dx"),
                                optional_vector<float>(dvalues, "dvalues", conv.weight.capacity),

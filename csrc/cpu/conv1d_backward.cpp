@@ -14,53 +14,25 @@ struct Tile {
   Vec x[kBlock][kWidth], dx[kBlock][kWidth];
 };
 
-// Adds up the lanes of a stream of vectors into consecutive floats. Sums are long chains of shuffles, so they
-// wait until there are several to overlap.
-class LaneSums {
- public:
-  static constexpr int kBatch = 64;
-  using Queue = Vec[kBatch + kBlock];
-
-  LaneSums(Queue& queue, float* to, Index size, bool adds)
-      : queue_(queue), next_(queue), to_(to), end_(to + size), adds_(adds) {}
-
-  MASKEDRL_INLINE void push(Vec products) { *next_++ = products; }
-
-  // Makes room for a word's worth of pushes.
-  MASKEDRL_INLINE void make_room() {
-    if (next_ - queue_ >= kBatch) drain();
+// Takes the next N channels of a word, or all that it has. Lane i of the result, for i < N, is a share of the
+// sum over the lanes of product(channel i, i), and the whole sum once N is kLanes.
+template <int N, class Product>
+MASKEDRL_INLINE Vec lane_sums(Word& word, const Product& product, int first = 0) {
+  if constexpr (N == 1) {
+    return product(take_lowest(word), first);
+  } else {
+    Vec a = lane_sums<N / 2>(word, product, first), b{};
+    if (__builtin_expect(word != 0, 1)) b = lane_sums<N / 2>(word, product, first + N / 2);
+    exchange<N / 2>(a, b, Lanes{});
+    return a + b;
   }
-
-  MASKEDRL_INLINE void finish() {
-    while ((next_ - queue_) % kLanes) push(Vec{});
-    drain();
-  }
-
- private:
-  MASKEDRL_INLINE void drain() {
-    const Vec* from = queue_;
-    for (; next_ - from >= kLanes; from += kLanes) {
-      const Vec sums = row_sums(from);
-      const int count = lanes_left(end_ - to_);
-      if (end_ - to_ > 256) __builtin_prefetch(to_ + 256, 1);  // lines past the end are another thread's
-      store(to_, adds_ ? load(to_, count) + sums : sums, count);
-      to_ += count;
-    }
-    const Vec* const rest = next_;
-    for (next_ = queue_; from < rest; ++from) push(*from);
-  }
-
-  Vec *queue_, *next_;
-  float *to_, *end_;
-  bool adds_;
-};
+}
 
 struct Panel {
   const Word* words;
   const float* values;
   float* dvalues;
-  Index size;  // of values and dvalues
-  bool adds;   // whether dvalues already holds other chunks' sums
+  bool adds;  // whether dvalues already holds other chunks' sums
   Index rows;
   const float* dy;  // lined up with the overlap's first vector
   Index dy_pitch;
@@ -73,8 +45,8 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
     const IntVec column = lane_numbers() + (overlap.first_vector + v) * kLanes;
     inside[v] = (column >= int(overlap.columns.begin)) & (column < int(overlap.columns.end));
   }
-  LaneSums::Queue queue;
-  LaneSums sums(queue, panel.dvalues, Dw ? panel.size : 0, panel.adds);
+  float* dvalues = panel.dvalues;
+  const bool adds = panel.adds;
   Vec* x_tile = tile.x[0] + overlap.first_vector;
   asm("" : "+r"(x_tile));  // or GCC adds the two terms again for every weight
   const Word* const words = panel.words;
@@ -87,23 +59,32 @@ __attribute__((noinline)) void backpropagate(const Panel& panel, const Overlap& 
       __builtin_prefetch(dy_row + 4 * pitch + v * kLanes);
     }
     if constexpr (Dx) __builtin_prefetch(values + 256);
-    for (Word word = words[row]; word; word &= word - 1) {
-      Vec* const x = x_tile + Index(__builtin_ctzll(word)) * kWidth;
+    if constexpr (Dw) __builtin_prefetch(dvalues + 256, 1);
+    const auto product = [&](Index channel, int i) __attribute__((always_inline)) {
+      Vec* const x = x_tile + channel * kWidth;
+      Vec products{};
       if constexpr (Dw) {
-        Vec products = x[0] * dy[0];
+        products = x[0] * dy[0];
 #pragma GCC unroll 4
         for (int v = 1; v < V; ++v) products += x[v] * dy[v];
-        sums.push(products);
       }
       if constexpr (Dx) {
-        const float w = *values++;
+        const float w = values[i];
 #pragma GCC unroll 4
         for (int v = 0; v < V; ++v) x[kBlock * kWidth + v] += w * dy[v];
       }
+      return products;
+    };
+    for (Word word = words[row]; word;) {
+      const int count = lanes_left(__builtin_popcountll(word));
+      const Vec sums = lane_sums<kLanes>(word, product);
+      values += count;
+      if constexpr (Dw) {
+        store(dvalues, adds ? load(dvalues, count) + sums : sums, count);
+        dvalues += count;
+      }
     }
-    if constexpr (Dw) sums.make_room();
   }
-  if constexpr (Dw) sums.finish();
 }
 
 float row_sum(const Matrix<const float>& matrix, Index sheets, Index row) {
@@ -160,7 +141,6 @@ void conv1d_backward(Isa, const Conv1d& conv, const View<const float, 3>& grad, 
         const Panel panel{weight.bits + index * weight.outputs,
                           conv.values + start,
                           need_dw ? dvalues + start : nullptr,
-                          offsets.start(index + 1) - start,
                           written[tap] != 0,
                           weight.outputs,
                           dy.row(sheet, 0) + chunk + overlap.first_vector * kLanes - run.x + run.y,

@@ -15,7 +15,7 @@ constexpr int kChunk = kWidth * kLanes;
 // The next panel's weights lie `ahead` floats on.
 template <int V, int Rows>
 MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* values, const Vec* tile, Vec* y,
-                                             Index pitch, Index ahead) {
+                                             Index ahead) {
   Word word[Rows];
   const float* weights[Rows];
   Vec sums[Rows][V];
@@ -25,39 +25,42 @@ MASKEDRL_INLINE const float* accumulate_rows(const Word* words, const float* val
     word[r] = words[r];
     weights[r] = values;
     __builtin_prefetch(values + ahead);
-    values += __builtin_popcountll(word[r]);
-    common = std::min<Index>(common, values - weights[r]);
+    const Index count = __builtin_popcountll(word[r]);
+    values += count;
+    common = std::min(common, count);
 #pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) sums[r][v] = y[r * pitch + v];
+    for (int v = 0; v < V; ++v) sums[r][v] = y[r * kWidth + v];
   }
-  const auto add = [&](int r, Index i) __attribute__((always_inline)) {
-    const Vec* x = tile + Index(__builtin_ctzll(word[r])) * V;
-    word[r] &= word[r] - 1;
+  const auto add = [&](int r, Vec weight) __attribute__((always_inline)) {
+    const Vec* x = tile + take_lowest(word[r]) * V;
 #pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) sums[r][v] += weights[r][i] * x[v];
+    for (int v = 0; v < V; ++v) sums[r][v] += weight * x[v];
   };
-  for (Index i = 0; i < common; ++i) {
+  Index done = 0;
+  for (; done + 4 <= common; done += 4) {
+    Quad quads[Rows];
 #pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r) add(r, i);
+    for (int r = 0; r < Rows; ++r) quads[r] = Quad(weights[r] + done);
+#pragma GCC unroll 16
+    for (int i = 0; i < 4 * Rows; ++i) add(i % Rows, quads[i % Rows][i / Rows]);
   }
 #pragma GCC unroll 4
   for (int r = 0; r < Rows; ++r) {
-    for (Index i = common; word[r]; ++i) add(r, i);
+    for (Index i = done; word[r]; ++i) add(r, splat(weights[r][i]));
 #pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) y[r * pitch + v] = sums[r][v];
+    for (int v = 0; v < V; ++v) y[r * kWidth + v] = sums[r][v];
   }
   return values;
 }
 
 template <int V>
 __attribute__((noinline)) void accumulate(const Word* words, Index rows, const float* values, const Vec* tile,
-                                          Vec* y, Index pitch, Index ahead) {
+                                          Vec* y, Index ahead) {
   constexpr int kRows = V <= 2 ? 4 : V <= 4 ? 2 : 1;
-  Index row = 0;
-  for (; row + kRows <= rows; row += kRows)
-    values = accumulate_rows<V, kRows>(words + row, values, tile, y + row * pitch, pitch, ahead);
-  for (; row < rows; ++row)
-    values = accumulate_rows<V, 1>(words + row, values, tile, y + row * pitch, pitch, ahead);
+  const Word* const end = words + rows;
+  for (; end - words >= kRows; words += kRows, y += kRows * kWidth)
+    values = accumulate_rows<V, kRows>(words, values, tile, y, ahead);
+  for (; words < end; ++words, y += kWidth) values = accumulate_rows<V, 1>(words, values, tile, y, ahead);
 }
 
 // tile[channel][V] = `size` columns of x, after `lead` zeros and followed by zeros.
@@ -86,8 +89,8 @@ void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float
   const Matrix<const float> x(conv.x, plan.x_order, plan.sheets);
   const Matrix<float> y(output, plan.y_order, plan.sheets);
   const Index per_sheet = ceil_div(y.columns, kChunk), chunks = plan.sheets.count * per_sheet;
-  const Index pitch = std::min<Index>(kWidth, ceil_div(y.columns, kLanes));
-  const int threads = threads_for(plan.cycles_per_vector * chunks * pitch, conv.threads);
+  const Index vectors = std::min<Index>(kWidth, ceil_div(y.columns, kLanes));
+  const int threads = threads_for(plan.cycles_per_vector * chunks * vectors, conv.threads);
 #if defined(__AVX512F__)
   if (narrow_wins(weight, plan, x.columns, y.columns)) return forward_narrow(conv, plan, bias, x, y, threads);
 #endif
@@ -97,7 +100,7 @@ void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float
   const Index most = plan.sheets.count >= 8 * threads ? 1 : threads;
   const Index by_rows = std::clamp<Index>(weight.outputs / (chunks < threads ? 16 : 128), 1, most);
   const Index parts = by_rows * ceil_div(weight.outputs, by_rows * 1024);  // a part's sums should stay in L2
-  const Index items = parts * chunks, sums_size = ceil_div(weight.outputs, parts) * pitch;
+  const Index items = parts * chunks, sums_size = ceil_div(weight.outputs, parts) * kWidth;
   Offsets offsets(weight, parts);
   const Scratch all_sums(threads * sums_size * kLanes);
 
@@ -106,7 +109,7 @@ void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float
     const Index width = std::min<Index>(kChunk, y.columns - chunk);
     Vec tile[kBlock * kWidth];
     for (Index r = 0; r < rows.size(); ++r)
-      std::fill_n(sums + r * pitch, pitch, splat(bias ? bias[rows.begin + r] : 0));
+      std::fill_n(sums + r * kWidth, vectors, splat(bias ? bias[rows.begin + r] : 0));
     for (Index tap = 0; tap < weight.taps; ++tap) {
       const Run& run = plan.runs[tap];
       const Overlap overlap(run.y, run.size, chunk, width);
@@ -117,13 +120,13 @@ void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float
           fill_tile<v>(tile, x.row(sheet, block * kBlock) + source, x.pitch(), weight.channels_in(block),
                        overlap.columns.begin % kLanes, overlap.columns.size());
           accumulate<v>(weight.bits + panel * weight.outputs + rows.begin, rows.size(),
-                        conv.values + offsets.start(panel, part), tile, sums + overlap.first_vector, pitch,
+                        conv.values + offsets.start(panel, part), tile, sums + overlap.first_vector,
                         offsets.ahead(panel, part, 1));
         }
       });
     }
     for (Index r = 0; r < rows.size(); ++r)
-      store_row(y.row(sheet, rows.begin + r) + chunk, sums + r * pitch, width);
+      store_row(y.row(sheet, rows.begin + r) + chunk, sums + r * kWidth, width);
   };
 
 #pragma omp parallel num_threads(threads)

@@ -27,4 +27,8 @@ template <class Isa>
 void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const float, 3>& dy,
                               const GroupNormMishGrads& grads);
 
+// Mish alone: its value, or with dy its gradient.
+template <class Isa>
+void mish(Isa, const View<const float, 1>& x, const float* dy, float* out, int threads);
+
 }  // namespace maskedrl::cpu

@@ -12,6 +12,18 @@
 namespace maskedrl::cpu {
 namespace {
 
+// Clears the lowest set bit of a word that has one, and returns its number.
+MASKEDRL_INLINE Index take_lowest(Word& word) {
+  Index bit;
+#if defined(__BMI__)
+  asm("tzcnt %1, %0" : "=r"(bit) : "r"(word) : "cc");  // GCC would zero the register first
+#else
+  bit = __builtin_ctzll(word);
+#endif
+  word &= word - 1;
+  return bit;
+}
+
 class Offsets {
  public:
   // The outputs are cut into `parts`, and each panel gets an offset for each part.

@@ -72,16 +72,62 @@ MASKEDRL_INLINE Vec sqrt(Vec value) {
   return value;
 }
 
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+// Lane i of the result is the i-th of these lanes of a and b, numbered one after the other.
+template <int... From>
+MASKEDRL_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, From...);
+#else
+  return __builtin_shuffle(a, b, IntVec{From...});
+#endif
+}
+
+// Lane i of the result is lane from[i] of `value`.
+MASKEDRL_INLINE Vec permute(Vec value, IntVec from) {
+#if defined(__clang__)
+  Vec result;
+  for (int i = 0; i < kLanes; ++i) result[i] = value[from[i]];
+  return result;
+#else
+  return __builtin_shuffle(value, from);
+#endif
+}
+
+// Four floats, each to be broadcast. That is one load and four shuffles, for loops that are bound by loads.
+class Quad {
+ public:
+  Quad() = default;
+  MASKEDRL_INLINE explicit Quad(const float* from) {
+#if defined(__AVX512F__)
+    repeated_ = _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
+#elif defined(__AVX2__)
+    repeated_ = _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+#else
+    repeated_ = load(from);
+#endif
+  }
+
+  // For a constant i.
+  MASKEDRL_INLINE Vec operator[](int i) const {
+    return i == 0 ? pick<0>(Lanes{}) : i == 1 ? pick<1>(Lanes{}) : i == 2 ? pick<2>(Lanes{}) : pick<3>(Lanes{});
+  }
+
+ private:
+  template <int Which, int... I>
+  MASKEDRL_INLINE Vec pick(std::integer_sequence<int, I...>) const {
+    return shuffle<(I / 4 * 4 + Which)...>(repeated_, repeated_);
+  }
+
+  Vec repeated_;
+};
+
 // One level of a transpose: a's lanes that have bit Gap set trade places with b's that do not.
 template <int Gap, int... I>
 MASKEDRL_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, I...>) {
-#if defined(__clang__)
-  const Vec low = __builtin_shufflevector(a, b, (I & Gap ? kLanes + I - Gap : I)...);
-  b = __builtin_shufflevector(a, b, (I & Gap ? kLanes + I : I + Gap)...);
-#else
-  const Vec low = __builtin_shuffle(a, b, IntVec{(I & Gap ? kLanes + I - Gap : I)...});
-  b = __builtin_shuffle(a, b, IntVec{(I & Gap ? kLanes + I : I + Gap)...});
-#endif
+  const Vec low = shuffle<(I & Gap ? kLanes + I - Gap : I)...>(a, b);
+  b = shuffle<(I & Gap ? kLanes + I : I + Gap)...>(a, b);
   a = low;
 }
 
@@ -89,7 +135,7 @@ template <int Gap = kLanes / 2>
 MASKEDRL_INLINE void transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i)
-    if (!(i & Gap)) exchange<Gap>(rows[i], rows[i + Gap], std::make_integer_sequence<int, kLanes>{});
+    if (!(i & Gap)) exchange<Gap>(rows[i], rows[i + Gap], Lanes{});
   if constexpr (Gap > 1) transpose<Gap / 2>(rows);
 }
 
@@ -100,7 +146,7 @@ MASKEDRL_INLINE Vec row_sums(const Vec* rows) {
     return *rows;
   } else {
     Vec a = row_sums<2 * Gap>(rows), b = row_sums<2 * Gap>(rows + Gap);
-    exchange<Gap>(a, b, std::make_integer_sequence<int, kLanes>{});
+    exchange<Gap>(a, b, Lanes{});
     return a + b;
   }
 }
@@ -108,7 +154,7 @@ MASKEDRL_INLINE Vec row_sums(const Vec* rows) {
 template <int Gap = kLanes / 2>
 MASKEDRL_INLINE float sum(Vec a) {
   Vec b = a;
-  exchange<Gap>(a, b, std::make_integer_sequence<int, kLanes>{});
+  exchange<Gap>(a, b, Lanes{});
   if constexpr (Gap > 1) return sum<Gap / 2>(a + b);
   return a[0] + b[0];
 }

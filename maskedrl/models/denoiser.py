@@ -5,16 +5,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
+from maskedrl.models.recording import Recording, convolve, normalise
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear, per_task
-from maskedrl.ops import group_norm_mish
+from maskedrl.ops.group_norm_mish import mish
+from maskedrl.ops.program import can_run
 
 GROUPS = 8
+
+# Kept apart from the networks, so that a copy of one is recorded afresh.
+_RECORDINGS: "WeakKeyDictionary[nn.Module, Recording]" = WeakKeyDictionary()
+
+
+class Mish(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return mish(x.t().contiguous().t() if x.is_cpu else x)
 
 
 class Layers:
@@ -38,7 +48,7 @@ class Layers:
         return MaskedConvTranspose1d(width, width, 4, 2, 1, live_taps=live, **self.options())
 
     def mlp(self, *widths: int) -> nn.Sequential:
-        layers = [(MaskedLinear(*pair, **self.options()), nn.Mish()) for pair in pairwise(widths)]
+        layers = [(MaskedLinear(*pair, **self.options()), Mish()) for pair in pairwise(widths)]
         return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
 
 
@@ -60,8 +70,7 @@ class ConvBlock(nn.Module):
         self.norm = per_task(nn.GroupNorm(GROUPS, outputs), layers.num_tasks)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        norm = self.norm
-        return group_norm_mish(self.conv(x), GROUPS, norm.weight, norm.bias, norm.eps, addend)
+        return normalise(self.norm, convolve(self.conv, x), addend)
 
 
 class ResidualBlock(nn.Module):
@@ -73,7 +82,7 @@ class ResidualBlock(nn.Module):
         self.skip = None if inputs == outputs else layers.conv(inputs, outputs, 1, length)
 
     def forward(self, x: Tensor, shift: Tensor) -> Tensor:
-        return self.second(self.first(x, shift), x if self.skip is None else self.skip(x))
+        return self.second(self.first(x, shift), x if self.skip is None else convolve(self.skip, x))
 
 
 class ResidualDenoiser(nn.Module, ABC):
@@ -126,16 +135,25 @@ class ResidualDenoiser(nn.Module, ABC):
         if keep is not None:
             wanted = wanted * keep[:, None].to(wanted.dtype)
         when = self.step_mlp(torch.cat([angles.sin(), angles.cos()], 1))
-        return self.shifts(F.mish(torch.cat([when, wanted], 1)))
+        return self.shifts(mish(torch.cat([when.t(), wanted.t()]).t()))
 
     def denoise(self, x: Tensor, condition: Tensor) -> Tensor:
         if x.shape != (condition.shape[0], self.features, self.horizon):
             expected = (condition.shape[0], self.features, self.horizon)
             raise UserError(f"expected a sequence (B, features, horizon) = {expected}, got {tuple(x.shape)}")
-        # Splitting and joining along the outermost axis in memory keeps gradients batch-last too.
-        rows = condition.t().contiguous().unsqueeze(1).split(self.shift_widths)
-        return self._run(x, iter([shift.permute(2, 0, 1) for shift in rows]))
+        return self._run_layers(x, condition)
+
+    def _run_layers(self, x: Tensor, condition: Tensor) -> Tensor:
+        # Splitting along the outermost axis in memory keeps gradients batch-last too.
+        rows = condition.t().contiguous().unsqueeze(1)
+        if can_run(x, condition):
+            recording = _RECORDINGS.get(self)
+            if recording is None or not recording.is_current():
+                recording = _RECORDINGS[self] = Recording(self, self._run, x.shape, self.shift_widths)
+            if (y := recording(x, rows.permute(2, 0, 1))) is not None:
+                return y
+        return self._run(x, iter([shift.permute(2, 0, 1) for shift in rows.split(self.shift_widths)]))
 
     @abstractmethod
     def _run(self, x: Tensor, shifts: Iterator[Tensor]) -> Tensor:
-        """The network itself. `shifts` yields each block's (B, width, 1) in turn."""
+        """The network itself, in a form that can be recorded. `shifts` yields each block's (B, width, 1)."""

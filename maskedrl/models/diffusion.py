@@ -208,7 +208,7 @@ class Sampler:
         return x
 
     def _predict(self, x: Tensor, shifts: Tensor) -> Tensor:
-        rows = shifts[:, None].expand(-1, len(x), -1).flatten(0, 1)
+        rows = shifts.t()[..., None].expand(-1, -1, len(x)).flatten(1).t()  # batch-last, as kernels want it
         if len(shifts) == 1:
             return self.net.denoise(x, rows)
         free, conditioned = self.net.denoise(torch.cat([x, x]), rows).chunk(2)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 
 from maskedrl.models.denoiser import GROUPS, Layers, ResidualBlock, ResidualDenoiser
+from maskedrl.models.recording import convolve
 from maskedrl.models.unet import unet_weights
 from maskedrl.nn import MaskedConv1d
 
@@ -37,11 +38,13 @@ class MLPDenoiser(ResidualDenoiser):
         self.output = MaskedConv1d(width, flat, 1, **layers.options(batch_last=False))
         self._add_condition(layers, base)
 
+    def _run_layers(self, x: Tensor, condition: Tensor) -> Tensor:
+        return super()._run_layers(x.flatten(1).unsqueeze(2), condition).view(x.shape)
+
     def _run(self, x: Tensor, shifts: Iterator[Tensor]) -> Tensor:
-        hidden = x.flatten(1).unsqueeze(2)
         for block in self.blocks:
-            hidden = block(hidden, next(shifts))
-        return self.output(hidden).view(x.shape)
+            x = block(x, next(shifts))
+        return convolve(self.output, x)
 
 
 def _width(weights: int, flat: int, base: int) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
@@ -15,6 +14,7 @@ from maskedrl.models.denoiser import (
     level_widths,
     live_taps,
 )
+from maskedrl.models.recording import convolve, join
 from maskedrl.nn import MaskedConv1d
 
 KERNEL = 5
@@ -34,7 +34,7 @@ class Level(nn.Module):
     def forward(self, x: Tensor, shifts: Iterator[Tensor]) -> tuple[Tensor, Tensor]:
         """The result, and the same before its length changed."""
         x = self.second(self.first(x, next(shifts)), next(shifts))
-        return x if self.resample is None else self.resample(x), x
+        return x if self.resample is None else convolve(self.resample, x), x
 
 
 class TemporalUNet(ResidualDenoiser):
@@ -82,9 +82,8 @@ class TemporalUNet(ResidualDenoiser):
             skips.append(skip)
         x, _ = self.middle(x, shifts)
         for level in self.up:
-            joined = torch.cat([x.permute(1, 2, 0), skips.pop().permute(1, 2, 0)]).permute(2, 0, 1)
-            x, _ = level(joined, shifts)
-        return self.output(self.head(x))
+            x, _ = level(join(x, skips.pop()), shifts)
+        return convolve(self.output, self.head(x))
 
 
 def unet_weights(features: int, base: int, mults: Sequence[float], horizon: int) -> int:

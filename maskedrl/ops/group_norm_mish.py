@@ -1,4 +1,4 @@
-"""y = mish(group_norm(x) * weight + bias) + addend, in one pass."""
+"""y = mish(group_norm(x) * weight + bias) + addend, in one pass; and Mish alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +41,13 @@ def group_norm_mish(
     return _GroupNormMish.apply(x, weight, bias, addend, groups, eps, backend)
 
 
+def mish(x: Tensor) -> Tensor:
+    """`F.mish` of a matrix (B, C). The C++ kernel serves one that lies in memory as [channel][batch]."""
+    if x.dtype == torch.float32 and x.t().is_contiguous() and select("group_norm_mish", x.device) == "cpu":
+        return _Mish.apply(x.resolve_neg())
+    return F.mish(x)
+
+
 def group_norm_mish_reference(
     x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-5, addend: Tensor | None = None
 ) -> Tensor:
@@ -65,6 +72,25 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     dshift = empty_activation(x, x.shape[1] if shift else 0, 1, is_batch_last(x))
     return torch.empty_like(x), torch.empty_like(weight), torch.empty_like(bias), dshift
+
+
+@kernel("mish", "Tensor x, Tensor? dy")
+def _mish(x: Tensor, dy: Tensor | None) -> tuple[Tensor]:
+    return (torch.empty_like(x),)
+
+
+class _Mish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _mish("cpu", x.t(), None)[0].t()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor | None:
+        (x,) = ctx.saved_tensors
+        if needs_reference(dy):
+            return reference_grads(F.mish, dy, [x], [True])[0]
+        return _mish("cpu", x.t(), dy.resolve_neg().t().contiguous())[0].t()
 
 
 class _GroupNormMish(torch.autograd.Function):

@@ -29,15 +29,14 @@ def test_it_has_about_the_weights_of_the_unet(size):
 
 
 @pytest.mark.parametrize(("batch", "horizon"), [(1, 3), (5, 8), (16, 2)])
-def test_packed_kernels_compute_what_stock_layers_do(batch, horizon, monkeypatch):
-    net, calls, packed = MLPDenoiser(6, 16, (1, 2), horizon, num_tasks=3), [], layers.packed_conv1d
-    monkeypatch.setattr(layers, "packed_conv1d", lambda *args: calls.append(args) or packed(*args))
+def test_packed_kernels_compute_what_stock_layers_do(batch, horizon, program_runs):
+    net = MLPDenoiser(6, 16, (1, 2), horizon, num_tasks=3)
     maskedrl.set_task(net, 1)
     x, ret = torch.randn(batch, 6, horizon, requires_grad=True), torch.rand(batch, 1)
     step = torch.randint(200, (batch,))
 
     y = net(x, step, ret)
-    assert len(calls) == sum(isinstance(module, MaskedConv1d) for module in net.modules())
+    assert len(program_runs) == 1
     expected = maskedrl.export(net).double()(x.double(), step, ret.double()).float()
     torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
     grads = (torch.autograd.grad(out.sum(), x) for out in (y, expected))

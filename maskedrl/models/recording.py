@@ -1,0 +1,127 @@
+"""Runs a denoiser's layers as one `Program`, whenever nobody could tell the difference.
+
+A network is written once, with `convolve`, `normalise` and `join`. Given tensors, these call its layers.
+Given a `Symbol`, they add a step to a program.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear
+from maskedrl.nn.host import host_class
+from maskedrl.ops import group_norm_mish
+from maskedrl.ops.program import Node, Program, Shift
+from maskedrl.ops.route import packed_wins
+
+_CONVS = MaskedConv1d, MaskedConvTranspose1d
+_OTHERS = MaskedLinear, nn.ModuleList, nn.Sequential
+_HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_CONV_SETTINGS = attrgetter("_spec", "padding_mode")
+
+
+class Symbol(NamedTuple):
+    """Stands for an activation while a network is being recorded."""
+
+    node: Node
+    recording: "Recording"
+
+
+def convolve(layer: nn.Module, x: Any) -> Any:
+    return x.recording.conv(layer, x) if isinstance(x, Symbol) else layer(x)
+
+
+def normalise(norm: nn.GroupNorm, x: Any, addend: Any = None) -> Any:
+    """mish(norm(x)) + addend."""
+    if isinstance(x, Symbol):
+        return x.recording.norm(norm, x, addend)
+    return group_norm_mish(x, norm.num_groups, norm.weight, norm.bias, norm.eps, addend)
+
+
+def join(first: Any, second: Any) -> Any:
+    """Along the channels, which keeps tensors batch-last."""
+    if isinstance(first, Symbol):
+        return Symbol(first.recording.program.join(first.node, second.node), first.recording)
+    return torch.cat([first.permute(1, 2, 0), second.permute(1, 2, 0)]).permute(2, 0, 1)
+
+
+class Recording:
+    """What `run(x, shifts)` does with the modules of `net`, for `x` of this shape and shifts of `widths`.
+
+    The layers' tensors are looked up anew on each call, so a recording outlives any change of task.
+    """
+
+    def __init__(
+        self, net: nn.Module, run: Callable[[Any, Iterator[Any]], Any], shape: torch.Size, widths: list[int]
+    ) -> None:
+        self.program = Program(*shape[1:])
+        self._modules = [*net.modules()][1:]
+        self._hooks = [hooks for module in self._modules for hooks in _HOOKS(module)]
+        self._children = [module._modules for module in (net, *self._modules)]
+        self._convs = [m for m in self._modules if type(m) in _CONVS]
+        self._norms = [m for m in self._modules if isinstance(m, nn.GroupNorm)]
+        self._sources: list[tuple[Any, str]] = []  # of the program's tensors
+        self._inputs: list[tuple[Any, int, int]] = []  # of each convolution: layout, length, values' place
+        self._children_then, self._state_then = [*map(dict, self._children)], self._state()
+        self._complete = self._is_plain()
+        if self._complete:
+            run(Symbol(self.program.input, self), map(Shift, accumulate(widths, initial=0)))
+
+    def is_current(self) -> bool:
+        return self._children == self._children_then and self._state() == self._state_then
+
+    def __call__(self, x: Tensor, shifts: Tensor) -> Tensor | None:
+        """The result, or None if the layers have to run one by one."""
+        if not self._complete or _has_any_global_hook():
+            return None
+        tensors = [layer._task_tensor(name) for layer, name in self._sources]
+        batch, training = x.shape[0], torch.is_grad_enabled()
+        if all(
+            packed_wins("cpu", batch * length, tensors[values].shape[0], layout)
+            for layout, length, values in self._inputs
+        ) and all(
+            # A program computes every gradient, which a partly frozen network does not need.
+            tensor.is_contiguous()
+            and (tensor.dtype is torch.int64 or (tensor.dtype is x.dtype and tensor.requires_grad >= training))
+            for tensor in tensors
+        ):
+            return self.program(x, shifts, tensors)
+        return None
+
+    def conv(self, layer: Any, x: Symbol) -> Symbol:
+        self._inputs.append((layer._spec.layout, x.node.length, len(self._sources)))
+        self._sources += [(layer, name) for name in ("weight", "weight_bits", "bias")]
+        return Symbol(self.program.conv(x.node, layer._spec), self)
+
+    def norm(self, norm: nn.GroupNorm, x: Symbol, addend: Symbol | Shift | None) -> Symbol:
+        self._sources += [(norm, name) for name in ("weight", "bias")]
+        added = addend.node if isinstance(addend, Symbol) else addend
+        return Symbol(self.program.norm(x.node, norm.num_groups, norm.eps, added), self)
+
+    def _state(self) -> tuple[Any, ...]:
+        return (
+            any(self._hooks),
+            any("forward" in vars(module) for module in self._modules),
+            [*map(type, self._modules)],
+            [*map(_CONV_SETTINGS, self._convs)],
+            [(norm.num_groups, norm.eps) for norm in self._norms],
+        )
+
+    def _is_plain(self) -> bool:
+        """Whether the modules are as they were built: ours, packed, and neither hooked nor patched."""
+        hooked, patched, _, convs, _ = self._state_then
+        packed = all(spec and spec.groups == 1 and mode == "zeros" for spec, mode in convs)
+        return packed and not hooked and not patched and all(map(_is_known, self._modules))
+
+
+def _is_known(module: nn.Module) -> bool:
+    if isinstance(module, nn.GroupNorm):
+        return type(module) is host_class(nn.GroupNorm) and module.affine
+    if type(module) in _CONVS:
+        return module.bias is not None
+    return type(module) in _OTHERS or type(module).__module__.startswith("maskedrl.models.")
