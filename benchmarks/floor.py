@@ -10,7 +10,9 @@ from benchmarks.workloads import Batch
 from maskedrl.ops import linear
 from maskedrl.optim import MaskedAdam
 
-ADAM_BYTES = 28  # for each weight: it, its gradient and two moments are read, and all but the gradient written
+ADAM_BYTES = (
+    28  # for each weight: it, its gradient and two moments are read, and all but the gradient written
+)
 
 Work = dict[str, float]
 

@@ -87,7 +87,9 @@ def test_trainer(report):
     # Each call spans one sample of the average, which a median of single updates would leave out.
     every = phases["diffuser"].phase.ema_every
     seconds = time_in_turn({"whole": repeated(whole, every), "bare": repeated(bare, every)}, rounds=11)
-    report(f"{'diffuser and inverse dynamics, through Trainer':<52}{1000 * seconds['whole'] / every:>10.3f} ms")
+    report(
+        f"{'diffuser and inverse dynamics, through Trainer':<52}{1000 * seconds['whole'] / every:>10.3f} ms"
+    )
     ratio = seconds["whole"] / seconds["bare"]
     report(f"{'the bare U-Net':<52}{1000 * seconds['bare'] / every:>10.3f} ms{ratio:>8.2f}x")
     assert ratio <= 1.15

@@ -1,8 +1,10 @@
 """The jobs that are timed, written once for maskedrl's U-Net and for the baselines."""
 
 from collections.abc import Callable, Sequence
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +12,9 @@ from torch import Tensor, nn
 import maskedrl
 from benchmarks.stock_unet import StockUNet
 from maskedrl.models import Diffusion, Sampler, TemporalUNet
+from maskedrl.training import METHODS, load_config
+from maskedrl.training.tasks import open_task
+from maskedrl.training.trainer import Trainer
 
 FEATURES, HORIZON, BATCH, LR = 20, 8, 32, 3e-4
 PAPER: dict[str, Any] = {"base": 128, "mults": (1, 4, 8)}
@@ -54,6 +59,24 @@ def updater(net: Callable[..., Tensor], optimizers: Sequence[Any], batch: Batch)
         return loss.detach()
 
     return update
+
+
+def trainers(preset: str, strategy: str = "masks") -> dict[str, Trainer]:
+    """By name, each phase of the first of four VQ-CD tasks, on random data of Walker2d's sizes."""
+    rng, steps = np.random.default_rng(0), 20_000
+    arrays = {"observations": rng.normal(size=(steps, 17)), "actions": rng.uniform(-1, 1, (steps, 6))}
+    with TemporaryDirectory() as folder:
+        data = f"{folder}/data.npz"
+        np.savez(data, **arrays, rewards=rng.random(steps), timeouts=np.arange(steps) % 1000 == 999)
+        tasks = [{"name": name, "data": data} for name in "abcd"]
+        config = load_config({"method": "vqcd", "preset": preset, "strategy": strategy, "tasks": tasks})
+        infos, datasets = zip(*map(open_task, config.tasks), strict=True)
+    phases, found = METHODS["vqcd"](config, infos).phases(0, datasets[0], config.steps), {}
+    while "diffuser" not in found:
+        phase = next(phases)
+        found[phase.name] = Trainer(phase, seed=0)
+    found["diffuser"].phases = phases  # closing the generator would end what the strategy has set up
+    return found
 
 
 def sparse_adam(model: nn.Module, masks: dict[str, Tensor]) -> list[torch.optim.Optimizer]:

@@ -37,7 +37,8 @@ inline void bind_group_norm_mish(py::module_& module) {
   module.def("mish", [](Tensor x, Tensor dy, Tensor out, int threads) {
     const auto input = flat_view<const float>(x, "x"), grad = flat_view<const float>(dy, "dy");
     const auto output = flat_view<float>(out, "out");
-    require(same_shape(output, input) && (dy.is_none() || same_shape(grad, input)), "dy and out", "must match x");
+    require(same_shape(output, input) && (dy.is_none() || same_shape(grad, input)), "dy and out",
+            "must match x");
     py::gil_scoped_release release;
     cpu::dispatch([&](auto isa) { cpu::mish(isa, input, grad.data, output.data, threads); });
   });

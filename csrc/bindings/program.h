@@ -106,9 +106,10 @@ class ProgramReader {
 
   const py::sequence& tensors_;
   std::size_t next_ = 0;
-  std::vector<View<const float, 3>> shapes_;               // of the activations so far
-  std::vector<bool> read_;                                 // whether a step has read each
-  std::vector<std::pair<std::size_t, Index>> parameters_;  // two a step: the place among the tensors, and size
+  std::vector<View<const float, 3>> shapes_;  // of the activations so far
+  std::vector<bool> read_;                    // whether a step has read each
+  std::vector<std::pair<std::size_t, Index>>
+      parameters_;  // two a step: the place among the tensors, and size
 };
 
 inline void bind_program(py::module_& module) {

@@ -28,7 +28,8 @@ Vec sum_terms(const float* from, Index rows, Index pitch, int lanes, Term term) 
   Vec total{};
   for (Index start = 0; start < rows; start += 16) {
     Vec part{};
-    for (Index row = start; row < std::min(start + 16, rows); ++row) part += term(load(from + row * pitch, lanes));
+    for (Index row = start; row < std::min(start + 16, rows); ++row)
+      part += term(load(from + row * pitch, lanes));
     total += part;
   }
   return total;
@@ -107,7 +108,8 @@ void forward_filled(const GroupNormMish& norm, Index group, const View<const flo
     const Vec bias = permute(load(norm.bias + c, per_vector), channel);
     Vec value = Mish(moments.normalise(load(norm.x.data + at)) * weight + bias).value;
     if (addend && addend.stride[2]) value += load(addend.data + at);
-    else if (addend) value += permute(load(addend.data + c * batch, per_vector * batch), channel * batch + entry);
+    else if (addend)
+      value += permute(load(addend.data + c * batch, per_vector * batch), channel * batch + entry);
     store(y + at, value);
   }
 }
@@ -169,7 +171,8 @@ void group_norm_mish_backward(Isa, const GroupNormMish& norm, const View<const f
       const Vec dn_mean = dn_total / slab.count(), dn_n_mean = dn_n_total / slab.count();
       for (Index at = slab.at(slab.channels.begin, 0); at < slab.at(slab.channels.end, 0); at += slab.batch) {
         const Vec dn = load(grads.dx + at, slab.lanes);
-        store(grads.dx + at, slab.moments.scale * (dn - dn_mean - slab.normalised(at) * dn_n_mean), slab.lanes);
+        store(grads.dx + at, slab.moments.scale * (dn - dn_mean - slab.normalised(at) * dn_n_mean),
+              slab.lanes);
       }
     }
   }

@@ -39,7 +39,8 @@ void add(const Output& to, const Input& a, const Input& b, int threads) {
   for (Index c = 0; c < to.size[1]; ++c) {
     for (Index l = 0; l < lines; ++l) {
       const auto at = [&](const auto& tensor, Index i) {
-        return tensor.data + c * tensor.stride[1] + l * tensor.stride[2] + i * (adjacent ? 1 : tensor.stride[0]);
+        return tensor.data + c * tensor.stride[1] + l * tensor.stride[2] +
+               i * (adjacent ? 1 : tensor.stride[0]);
       };
       for (Index i = 0; i < size; i += adjacent ? kLanes : 1) {
         const int count = adjacent ? lanes_left(size - i) : 1;
@@ -77,8 +78,8 @@ class Pass {
     for (Index i = 0; i < count; ++i) {
       const Step& step = steps_[i];
       forward(step, i + 1 == count ? mine(y)
-                    : saved_[i]    ? saved_[i]
-                                   : allocate(activations_[i + 1], entries_.size(), step.channels, step.length));
+                    : saved_[i] ? saved_[i]
+                                : allocate(activations_[i + 1], entries_.size(), step.channels, step.length));
       for (Index read : {step.source, step.other})
         if (read != kNone && last_reader[read] == i) activations_[read] = {};
     }
@@ -221,7 +222,8 @@ void program_backward(Isa, const Program& program, const Input& dy, const Progra
 
   parts.each([&](Index part, Pass pass) { pass.backward(dy, partial[part]); });
 
-#pragma omp parallel for schedule(static) num_threads(threads_for((parts.count() - 1) * floats, program.threads))
+#pragma omp parallel for schedule(static) \
+    num_threads(threads_for((parts.count() - 1) * floats, program.threads))
   for (std::size_t p = 0; p < grads.parameters.size(); ++p) {
     const auto& total = grads.parameters[p];
     for (Index part = 1; part < parts.count(); ++part)

@@ -111,7 +111,10 @@ class Quad {
 
   // For a constant i.
   MASKEDRL_INLINE Vec operator[](int i) const {
-    return i == 0 ? pick<0>(Lanes{}) : i == 1 ? pick<1>(Lanes{}) : i == 2 ? pick<2>(Lanes{}) : pick<3>(Lanes{});
+    return i == 0   ? pick<0>(Lanes{})
+           : i == 1 ? pick<1>(Lanes{})
+           : i == 2 ? pick<2>(Lanes{})
+                    : pick<3>(Lanes{});
   }
 
  private:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear
-from maskedrl.nn.host import host_class
+from maskedrl.nn.host import TaskModule, host_class
 from maskedrl.ops import group_norm_mish
 from maskedrl.ops.program import Node, Program, Shift
 from maskedrl.ops.route import packed_wins
@@ -87,13 +87,16 @@ class Recording:
         ) and all(
             # A program computes every gradient, which a partly frozen network does not need.
             tensor.is_contiguous()
-            and (tensor.dtype is torch.int64 or (tensor.dtype is x.dtype and tensor.requires_grad >= training))
+            and (
+                tensor.dtype is torch.int64 or (tensor.dtype is x.dtype and tensor.requires_grad >= training)
+            )
             for tensor in tensors
         ):
             return self.program(x, shifts, tensors)
         return None
 
     def conv(self, layer: Any, x: Symbol) -> Symbol:
+        self._complete &= layer._spec.layout.inputs == x.node.channels
         self._inputs.append((layer._spec.layout, x.node.length, len(self._sources)))
         self._sources += [(layer, name) for name in ("weight", "weight_bits", "bias")]
         return Symbol(self.program.conv(x.node, layer._spec), self)
@@ -120,8 +123,7 @@ class Recording:
 
 
 def _is_known(module: nn.Module) -> bool:
-    if isinstance(module, nn.GroupNorm):
-        return type(module) is host_class(nn.GroupNorm) and module.affine
-    if type(module) in _CONVS:
-        return module.bias is not None
-    return type(module) in _OTHERS or type(module).__module__.startswith("maskedrl.models.")
+    kind = type(module)
+    if kind in (*_CONVS, host_class(nn.GroupNorm)):
+        return isinstance(module, TaskModule) and module._task_slots.keys() == {"weight", "bias"}
+    return kind in _OTHERS or kind.__module__.startswith("maskedrl.models.")

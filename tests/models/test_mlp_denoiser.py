@@ -6,7 +6,6 @@ from benchmarks.workloads import FEATURES, random_batch, updater
 from maskedrl.errors import UserError
 from maskedrl.models import MLPDenoiser, TemporalUNet
 from maskedrl.models.unet import unet_weights
-from maskedrl.nn import MaskedConv1d, layers
 from maskedrl.optim import MaskedAdam
 
 SIZES = [(20, 64, (1, 2), 4), (20, 16, (1, 4, 8), 8), (39, 32, (1,), 2), (5, 16, (2, 1, 3), 24)]

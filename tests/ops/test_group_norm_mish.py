@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskedrl.ops import group_norm_mish
+from maskedrl.ops.group_norm_mish import mish
 from tests.ops.compare import MEMORY_ORDERS, assert_matches, batch_last
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -44,6 +45,23 @@ def test_matches_float64(instruction_set, set_threads, batch, groups, width, len
     addend = added and MEMORY_ORDERS[orders[0]](torch.randn(*x.shape[:2], 1 if added == "shift" else length))
     y = check(x, groups, addend, orders[1])
     assert y.grad_fn.name().startswith("_GroupNormMish")
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (1, 4), (2, 2), (2, 8), (4, 2), (8, 1)])
+@pytest.mark.parametrize("added", [None, "shift", "residual"])
+def test_tiny_batches(instruction_set, batch, length, added):
+    x = 10 + torch.randn(batch, 3 * 80, length)
+    check(x, 3, added and batch_last(torch.randn(batch, 3 * 80, 1 if added == "shift" else length)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 33), (700, 128)])
+def test_mish_alone(instruction_set, shape):
+    def slope(function):
+        return lambda x: torch.autograd.grad(function(x).sum(), x, create_graph=True)[0]
+
+    x = (10 * torch.randn(shape)).t().requires_grad_()
+    assert assert_matches(mish, F.mish, [x]).grad_fn.name().startswith("_Mish")
+    assert_matches(slope(mish), slope(F.mish), [x], tolerance=1e-5)
 
 
 def test_extreme_activations(instruction_set):
