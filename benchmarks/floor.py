@@ -1,6 +1,7 @@
 """The least time that an update could take: the work that it needs, and the machine's best rates."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,8 @@ from benchmarks.workloads import Batch
 from maskedrl.ops import linear
 from maskedrl.optim import MaskedAdam
 
-ADAM_BYTES = (
-    28  # for each weight: it, its gradient and two moments are read, and all but the gradient written
-)
+# A weight, its gradient and its two moments are read, and all but the gradient written.
+ADAM_BYTES = 28
 
 Work = dict[str, float]
 
@@ -42,7 +42,7 @@ def machine_rates() -> tuple[tuple[Work, Work], dict[str, Callable[[], object]]]
     weights.grad = torch.ones(floats)
     products = {
         "torch.mm": lambda: a @ b,
-        "oneDNN": lambda a=a.to_mkldnn(), b=b.to_mkldnn(): nn.functional.linear(a, b),
+        "oneDNN": partial(nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()),
         "maskedrl.ops.linear": lambda: linear(columns, a, bias),
     }
     passes = {"copy": lambda: target.copy_(source), "MaskedAdam": MaskedAdam([weights], weight_decay=0).step}

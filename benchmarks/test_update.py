@@ -59,7 +59,7 @@ def test_update(compare, report, tasks):
 
 
 def test_floor(report):
-    """The update as a multiple of what this machine allows: its useful arithmetic, plus Adam's memory traffic."""
+    """The update as a multiple of its useful arithmetic plus Adam's memory traffic, at the best rates."""
     net, batch = masked_unet(), random_batch()
     flops, weights = useful_flops(net, batch), sum(map(torch.numel, task_parameters(net, 3)))
     rates, jobs = machine_rates()
@@ -87,9 +87,7 @@ def test_trainer(report):
     # Each call spans one sample of the average, which a median of single updates would leave out.
     every = phases["diffuser"].phase.ema_every
     seconds = time_in_turn({"whole": repeated(whole, every), "bare": repeated(bare, every)}, rounds=11)
-    report(
-        f"{'diffuser and inverse dynamics, through Trainer':<52}{1000 * seconds['whole'] / every:>10.3f} ms"
-    )
+    report(f"{'the diffuser and inverse dynamics':<52}{1000 * seconds['whole'] / every:>10.3f} ms")
     ratio = seconds["whole"] / seconds["bare"]
     report(f"{'the bare U-Net':<52}{1000 * seconds['bare'] / every:>10.3f} ms{ratio:>8.2f}x")
     assert ratio <= 1.15
