@@ -17,6 +17,8 @@ def notes(suite: Suite) -> Iterator[str]:
         yield f"Without an env, and so in no average: {', '.join(idle)}."
     if not suite.runs[0].comparable:
         yield "These tasks share no scale, and returns of different environments are not averaged."
+    if uneven := _labels(suite, lambda group: any(len(run.record.episodes) > 1 for run in group.runs)):
+        yield f"The number of episodes changed between stages, so forgetting includes chance for: {uneven}."
     if any(group.first.joint for group in suite.groups):
         yield "A multitask run learns every task in its first stage, so it can neither forget nor transfer."
     if suite.runs[0].references:

@@ -76,8 +76,7 @@ def split_settings(suite: Suite) -> tuple[Settings, list[Settings]]:
 
 
 def episodes(suite: Suite) -> list[int]:
-    stages = (stage for run in suite.runs for stage in run.record.stages)
-    return sorted({len(played.returns) for stage in stages for played in stage.scores.values()})
+    return sorted({count for run in suite.runs for count in run.record.episodes})
 
 
 def cost_columns(suite: Suite) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
@@ -74,6 +74,11 @@ class Record:
         """Whether its first stage learns all tasks at once, and the others only evaluate."""
         return self.settings.get("strategy") == "multitask"
 
+    @property
+    def episodes(self) -> set[int]:
+        """How many lie behind its scores. The setting may change when a run is continued."""
+        return {len(played.returns) for stage in self.stages for played in stage.scores.values()}
+
     def phase_steps(self, stage: int, phase: str) -> int:
         """The length of a phase. That of an unfinished task is not recorded, and is estimated."""
         if stage < len(self.stages) and phase in self.stages[stage].phases:
@@ -103,9 +108,9 @@ def read_run(folder: Folder) -> Record:
 
 
 def _task(settings: dict[str, Any], info: dict[str, Any]) -> Task:
-    data_return = None if info["data_return"] is None else float(info["data_return"])
     arguments = json.dumps(settings["env_kwargs"], sort_keys=True)
-    return Task(info["name"], settings["env"], arguments, info["data_digest"], data_return)
+    fields = info["name"], settings["env"], arguments, info["data_digest"], info["data_return"]
+    return TypeAdapter(Task).validate_python(fields)
 
 
 def _results(path: Path, tasks: list[Task]) -> tuple[list[StageRecord], int | None]:

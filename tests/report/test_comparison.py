@@ -145,3 +145,18 @@ def test_a_folder_that_is_not_a_run(run, tmp_path):
     shutil.rmtree(folder)
     with pytest.raises(UserError, match="is not a run"):
         compare(folder)
+
+
+def test_forgetting_over_unequal_episodes_is_noted(run):
+    folder = run()
+    assert not list(notes(*compare(folder)))
+    results = json.loads((folder / "results.json").read_text())
+    results["stages"][1]["scores"]["task0"]["returns"] *= 2
+    (folder / "results.json").write_text(json.dumps(results))
+    assert "number of episodes changed" in next(notes(*compare(folder)))
+
+
+@pytest.mark.parametrize("damage", [{"env": ["Made-v0"]}, {"data_digest": None}, {"data_return": "high"}])
+def test_a_task_of_the_wrong_types_is_damage(run, damage):
+    with pytest.raises(UserError, match=r"run\.json is damaged"):
+        compare(run(tasks={"task0": damage}))
