@@ -36,6 +36,7 @@ from maskedrl.training.results import Results
 from maskedrl.training.seeds import derive_seed, seeded
 from maskedrl.training.settings import METHODS, find_device, load_config, stored_config
 from maskedrl.training.tasks import TaskInfo
+from maskedrl.training.trust import check_envs
 from maskedrl.training.video import record
 
 Device = str | torch.device
@@ -56,7 +57,7 @@ class Run:
         run = cls.as_trained(folder)
         if not (run.folder / CONFIG).exists():
             return run
-        config = load_config(run.folder / CONFIG)
+        config = stored_config(run.folder / CONFIG)
         if any(given.name != task.name for given, task in zip(config.tasks, run.tasks, strict=False)):
             raise UserError(f"{run.folder}: {CONFIG} and {MANIFEST} list different tasks. Undo the edit.")
         if found := unfit_edits(run.config, config):
@@ -138,6 +139,7 @@ class Run:
         config = load_config(self.config, **changes)
         if not config.episodes:
             raise UserError("episodes is 0, so there is nothing to play. Ask for at least one.")
+        check_envs(config, self.folder)
         method = self.model(device)
         if not method.learned:
             raise UserError(f"{self.folder} has no task to play: its first task has not finished.")
@@ -157,7 +159,6 @@ class Run:
             index, method = run._find(task, "cpu")
             released = method.release(index, fraction, threshold)
             replace(self.folder / WEIGHTS, method.save)
-            write_json(self.folder / RESULTS, run.results() | {"parameters": method.count_weights()})
         return released
 
     def discard_unfinished(self) -> list[str]:

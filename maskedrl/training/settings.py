@@ -22,6 +22,7 @@ from maskedrl.training.continual import Continual
 from maskedrl.training.method import Method
 from maskedrl.training.p2dt import DT, P2DT
 from maskedrl.training.strategies import STRATEGIES, find_strategy
+from maskedrl.training.trust import check_envs, check_trusted
 from maskedrl.training.vqcd import VQCD
 
 METHODS: dict[str, type[Method]] = {"vqcd": VQCD, "p2dt": P2DT, "dt": DT, "bc": BC}
@@ -33,24 +34,28 @@ def load_config(source: ConfigSource, **overrides: Any) -> Config:
     """Check settings and resolve them: the preset is filled in, and data paths become absolute.
 
     A file is TOML, or the config.json of a run, and its paths are relative to it. Other paths are relative
-    to the current folder. `overrides` replace top-level settings. A strategy named as module:Class is
-    imported, unless only a JSON file names it.
+    to the current folder. `overrides` replace top-level settings. A JSON file counts as a run's, so a
+    module that only it names, for a strategy or an env, must be one that the user trusts.
     """
-    where, folder, may_import = "config", Path(), True
+    where, folder, stored = "config", Path(), False
     if isinstance(source, Config):
         given = {"method": source.method, **source.model_dump(exclude_unset=True)}
     elif isinstance(source, Mapping):
         given = dict(source)
     else:
         path = user_path(source)
-        where, folder, given = str(path), path.parent, _read(path)
-        may_import = path.suffix != ".json" or "strategy" in overrides
-    return _resolve(given | overrides, where, folder, may_import)
+        where, folder, given, stored = str(path), path.parent, _read(path), path.suffix == ".json"
+    config = _resolve(given | overrides, where, folder, may_import=not stored or "strategy" in overrides)
+    if stored and "tasks" not in overrides:
+        check_envs(config, where)
+    return config
 
 
-def stored_config(settings: Mapping[str, Any], where: str = "config") -> Config:
-    """`load_config` for settings that the user did not write, which import nothing."""
-    return _resolve(dict(settings), where, Path(), may_import=False)
+def stored_config(source: Mapping[str, Any] | Path, where: str = "config") -> Config:
+    """`load_config` for settings that the user may not have written. Playing them needs `check_envs`."""
+    if isinstance(source, Path):
+        return _resolve(_read(source), str(source), source.parent, may_import=False)
+    return _resolve(dict(source), where, Path(), may_import=False)
 
 
 def _resolve(given: dict[str, Any], where: str, folder: Path, may_import: bool) -> Config:
@@ -61,8 +66,10 @@ def _resolve(given: dict[str, Any], where: str, folder: Path, may_import: bool) 
     own = config_class.model_fields["strategy"].default
     name = str(given.get("strategy", own))
     if issubclass(METHODS[method], Continual):
+        if ":" in name and not (may_import or name in STRATEGIES):
+            check_trusted(name, "strategy", where)
         try:
-            strategy = find_strategy(name, may_import)
+            strategy = find_strategy(name)
             config_class = _joined(config_class, strategy.Settings)
         except UserError as error:
             raise UserError(f"{where}: {error}") from error

@@ -55,7 +55,9 @@ def test_an_appended_task_is_learned_alone(masked, tmp_path, capacity, expected)
 def test_released_weights_go_to_the_next_task(masked, tmp_path):
     maskedrl.train(first(masked, 2), tmp_path)
     kept, changed = actions(tmp_path, "climb"), actions(tmp_path, "swing")
+    scored = Run.open(tmp_path).results()
     assert Run.open(tmp_path).release("swing", fraction=0.5).total > 0
+    assert Run.open(tmp_path).results() == scored  # fewer weights beside the old scores would mislead
     released = actions(tmp_path, "swing")
     maskedrl.train(masked, tmp_path)
     assert shares(tmp_path) == ([0.25, 0.5, 0.25], False)

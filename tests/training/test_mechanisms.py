@@ -254,7 +254,7 @@ def test_a_run_imports_its_strategy_only_if_the_user_asks(three, tmp_path, monke
         with pytest.raises(UserError, match="may not import code"):
             attempt()
     assert "l2_strategy" not in sys.modules
-    monkeypatch.setenv("MASKEDRL_STRATEGIES", f"other:Name,{l2}")
+    monkeypatch.setenv("MASKEDRL_IMPORTS", "other,l2_strategy")
     assert actions(tmp_path, 1) == expected
 
 

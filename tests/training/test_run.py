@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_the_folder(trained):
     assert sorted(path.name for path in trained.glob("[!.]*")) == files
     assert len({path.stat().st_mode for path in trained.iterdir()}) == 1
     config = json.loads((trained / "config.json").read_text())
-    assert (config["method"], config["steps"], config["discount"]) == ("vqcd", 10, 0.99)
+    assert (config["method"], config["steps"], config["discount"]) == ("vqcd", 10, 0.999)
 
 
 def test_nothing_is_overwritten(tiny, copy, tmp_path):
@@ -128,3 +129,22 @@ def test_a_transformer_takes_edits_for_acting_alone(tiny, tmp_path):
     edit(tmp_path / "config.json", heads=2)
     with pytest.raises(UserError, match="heads was 1 and is 2"):
         maskedrl.load_policy(tmp_path)
+
+
+def test_a_run_imports_its_environment_only_if_the_user_asks(tiny, tmp_path, monkeypatch):
+    (tmp_path / "own_envs.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    out, task = tmp_path / "run", tiny()["tasks"][0] | {"env": "own_envs:Pendulum-v1"}
+    (stage,) = maskedrl.train({"method": "bc", "steps": 1, "episodes": 1, "tasks": [task]}, out)["stages"]
+    assert Run.open(out).evaluate() == stage["scores"]
+
+    del sys.modules["own_envs"]
+    for attempt in (Run.open(out).evaluate, lambda: maskedrl.train(out / "config.json", tmp_path / "again")):
+        with pytest.raises(UserError, match="put 'own_envs' in the environment variable MASKEDRL_IMPORTS"):
+            attempt()
+    assert maskedrl.load_policy(out).act(np.zeros(3)).shape == (1,)
+    assert "own_envs" not in sys.modules
+
+    monkeypatch.setenv("MASKEDRL_IMPORTS", "own_envs")
+    assert Run.open(out).evaluate() == stage["scores"]
+    del sys.modules["own_envs"]

@@ -1,7 +1,5 @@
 """The strategies by name. Each is written once, and serves every learner."""
 
-import os
-
 from maskedrl.data.optional import import_named
 from maskedrl.errors import UserError
 from maskedrl.training.config import nearest
@@ -25,22 +23,16 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "dense-assemble": DenseAssemble,
     "separate": Separate,
 }
-ALLOWED = "MASKEDRL_STRATEGIES"
 
 
-def find_strategy(name: str, may_import: bool = False) -> type[Strategy]:
-    """The strategy of this name. "module:Class" is imported only where the user has asked for it."""
+def find_strategy(name: str) -> type[Strategy]:
+    """The strategy of this name. "module:Class" is imported."""
     if name in STRATEGIES:
         return STRATEGIES[name]
     if ":" not in name:
         raise UserError(
             f"unknown strategy {name!r}.{nearest(name, STRATEGIES)} One of your own must be in "
             "maskedrl.training.STRATEGIES, or be named as module:Class."
-        )
-    if not (may_import or name in os.environ.get(ALLOWED, "").split(",")):
-        raise UserError(
-            f"its strategy is {name!r}, and a run's files may not import code. If you trust that code, "
-            f"put the name in the environment variable {ALLOWED}."
         )
     found = import_named(name, "strategy")
     if not (isinstance(found, type) and issubclass(found, Strategy)):
