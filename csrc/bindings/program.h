@@ -112,12 +112,25 @@ class ProgramReader {
       parameters_;  // two a step: the place among the tensors, and size
 };
 
+// The offsets of each step's mask. Whoever passes one vouches that masks and shapes are as on its first use.
+struct Memo {
+  std::vector<std::vector<Index>> offsets;
+
+  void attach(cpu::Program& program) {
+    offsets.resize(program.steps.size());
+    for (std::size_t i = 0; i < offsets.size(); ++i)
+      if (auto* conv = std::get_if<cpu::Conv1d>(&program.steps[i].layer)) conv->weight.memo = &offsets[i];
+  }
+};
+
 inline void bind_program(py::module_& module) {
   using Tensor = py::handle;
   using Steps = ProgramReader::Steps;
+  py::class_<Memo>(module, "Memo", py::module_local()).def(py::init());
   module.def("program_forward", [](const Steps& steps, const py::sequence& tensors, Tensor x, Tensor shifts,
-                                   Tensor saved, Tensor y, int threads) {
-    const ProgramReader reader(steps, tensors, x, shifts, saved, threads);
+                                   Tensor saved, Tensor y, Memo* memo, int threads) {
+    ProgramReader reader(steps, tensors, x, shifts, saved, threads);
+    if (memo) memo->attach(reader.program);
     const auto output = reader.output<float>(y, "y");
     py::gil_scoped_release release;
     cpu::dispatch([&](auto isa) { cpu::program_forward(isa, reader.program, output); });

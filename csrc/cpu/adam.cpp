@@ -1,4 +1,4 @@
-// MaskedAdam's pass over many tensors. It is bound by memory, so threads get equal shares of entries.
+// MaskedAdam's pass over many tensors. It is bound by memory, so work is shared out by entries.
 #include "cpu/adam.h"
 
 #include <algorithm>
@@ -13,14 +13,15 @@ using adam::Slot;
 
 constexpr Index kChunk = 2048;         // entries whose weights are still in L1 when the average reads them
 constexpr Index kPerThread = 1 << 14;  // fewer entries do not repay waking a thread
+constexpr Index kMany = 1 << 21;       // beyond any cache, so a faster core may as well take more shares
 
 // Calls visit(slot number, first entry, entries, chunk number) for each chunk.
 template <class Visit>
 void for_each_chunk(const std::vector<Slot>& slots, int threads, Visit visit) {
   Index total = 0;
   for (const Slot& slot : slots) total += slot.count;
-  const int shares = int(std::clamp<Index>(total / kPerThread, 1, threads));
-#pragma omp parallel for num_threads(threads) schedule(static, 1) if (shares > 1)
+  const int shares = int(std::clamp<Index>(total / kPerThread, 1, total < kMany ? threads : 12 * threads));
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (shares > 1)
   for (int share = 0; share < shares; ++share) {
     const Index low = total * share / shares, high = total * (share + 1) / shares;
     Index before = 0, chunk = 0;

@@ -179,8 +179,14 @@ void conv1d_backward(Isa, const Conv1d& conv, const View<const float, 3>& grad, 
         for (Index row = 0; row < weight.outputs; ++row)
           grads.dbias[row] = row_sum(dy, plan.sheets.count, row);
       }
+      // Cores seldom run at one speed. No sum depends on which of them takes an item.
+      if (parts == 1 && blocks >= 4 * threads) {
+#pragma omp for schedule(dynamic)
+        for (Index block = 0; block < blocks; ++block) compute(block, 0);
+      } else {
 #pragma omp for schedule(static)
-      for (Index item = 0; item < blocks * parts; ++item) compute(item % blocks, item / blocks);
+        for (Index item = 0; item < blocks * parts; ++item) compute(item % blocks, item / blocks);
+      }
       dx.synchronise();
       for (Index part = 1; need_dw && part < parts; ++part) {
         const float* partial = partial_dvalues.floats() + (part - 1) * weight.capacity;

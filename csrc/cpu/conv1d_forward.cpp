@@ -117,6 +117,7 @@ void conv1d_forward(Isa, const Conv1d& conv, const float* bias, const View<float
       with_constant<kWidth>(overlap.vectors, [&](auto v) {
         for (Index block = 0; block < weight.blocks(); ++block) {
           const Index panel = weight.panel(tap, block);
+          offsets.prefetch_words(panel, part, 1);
           fill_tile<v>(tile, x.row(sheet, block * kBlock) + source, x.pitch(), weight.channels_in(block),
                        overlap.columns.begin % kLanes, overlap.columns.size());
           accumulate<v>(weight.bits + panel * weight.outputs + rows.begin, rows.size(),

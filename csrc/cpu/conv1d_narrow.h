@@ -3,6 +3,8 @@
 // vectors run along the input channels, and each output's lanes are added up at the end.
 #pragma once
 
+#include <atomic>
+
 #include "cpu/matrix.h"
 #include "cpu/offsets.h"
 
@@ -73,6 +75,7 @@ inline void forward_narrow(const Conv1d& conv, const Plan& plan, const float* bi
       with_constant<kNarrow>(int(run.size), [&](auto n) {
         for (Index block = 0; block < weight.blocks(); ++block) {
           const Index panel = weight.panel(tap, block);
+          offsets.prefetch_words(panel, part, 2);
           accumulate_narrow<n>(weight.bits + panel * weight.outputs + rows.begin, rows.size(),
                                conv.values + offsets.start(panel, part),
                                inputs + block * block_size + run.x * kQuarters, sums + run.y, y.columns,
@@ -86,6 +89,8 @@ inline void forward_narrow(const Conv1d& conv, const Plan& plan, const float* bi
       for (Index column = 0; column < y.columns; ++column) y.row(0, row)[column] += bias[row];
   };
 
+  // Cores seldom run at one speed, so each takes the next part when it is free.
+  std::atomic<Index> next_part{threads};
 #pragma omp parallel num_threads(threads)
   {
     x.synchronise();
@@ -101,8 +106,7 @@ inline void forward_narrow(const Conv1d& conv, const Plan& plan, const float* bi
           for (Index n = 0; n < x.columns; ++n)
             inputs[c / kBlock * block_size + n * kQuarters + c % kBlock / kLanes] = square[n];
         }
-        const Range mine = share(parts, thread, threads);
-        for (Index part = mine.begin; part < mine.end; ++part) compute(part, inputs);
+        for (Index part = thread; part < parts; part = next_part++) compute(part, inputs);
       }
       y.synchronise();
     }

@@ -1,5 +1,5 @@
-// Where each panel's values start. Counting bits on every call costs little and spares an index that could go
-// stale.
+// Where each panel's values start. Bits are counted on each call, so that no index can go stale, unless the
+// caller vouches for them with a memo.
 #pragma once
 
 #include <numeric>
@@ -28,10 +28,19 @@ class Offsets {
  public:
   // The outputs are cut into `parts`, and each panel gets an offset for each part.
   Offsets(const Packed& weight, Index parts)
-      : weight_(weight), parts_(parts), starts_(weight.panels() * parts + 1) {}
+      : weight_(weight),
+        parts_(parts),
+        starts_(weight.memo ? *weight.memo : own_starts_),
+        counted_(Index(starts_.size()) == weight.panels() * parts + 1) {
+    starts_.resize(weight.panels() * parts + 1);
+  }
 
   // Every thread of the region calls this. False means that using the weight would leave its memory.
   bool count(int threads) {
+    if (counted_) {
+#pragma omp barrier
+      return total() <= weight_.capacity;
+    }
     // Where it can, a thread counts the parts that it will go on to use.
     const Index teams = std::min<Index>(parts_, threads);
 #pragma omp for collapse(2) schedule(static)
@@ -58,12 +67,22 @@ class Offsets {
   Index ahead(Index panel, Index part, Index panels) const {
     return start(std::min(panel + panels, weight_.panels() - 1), part) - start(panel, part);
   }
+  // Fetches this part's words of a later panel, unless counting has just done so.
+  MASKEDRL_INLINE void prefetch_words(Index panel, Index part, Index panels) const {
+    if (counted_) prefetch(panel + panels, rows(part));
+  }
   Index total() const { return starts_.back(); }
 
  private:
+  MASKEDRL_INLINE void prefetch(Index panel, Range rows) const {
+    const Word* words = weight_.bits + std::min(panel, weight_.panels() - 1) * weight_.outputs;
+    for (Index row = rows.begin; row < rows.end; row += 8) __builtin_prefetch(words + row);
+  }
+
   // More than any values can hold, if a bit names a channel that does not exist.
   Index owned(Index panel, Range rows) const {
     const Word* words = weight_.bits + panel * weight_.outputs;
+    if (parts_ > 1) prefetch(panel + 2, rows);
     Index count = 0;
     Word any = 0;
 #pragma GCC unroll 8
@@ -74,7 +93,8 @@ class Offsets {
 
   const Packed& weight_;
   Index parts_;
-  std::vector<Index> starts_;
+  std::vector<Index> own_starts_, &starts_;
+  bool counted_;
 };
 
 }  // namespace

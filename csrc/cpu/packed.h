@@ -1,6 +1,8 @@
 // One task's share of a weight, as maskedrl/masks/layout.py defines it.
 #pragma once
 
+#include <vector>
+
 #include "view.h"
 
 namespace maskedrl::cpu {
@@ -13,6 +15,8 @@ struct Packed {
   const Word* bits;  // [tap][block][output]
   Index taps, inputs, outputs;
   Index capacity;  // the length of values, at least the number of set bits
+  // If given, the first call leaves its offsets here, for later ones with the same bits, shapes and threads.
+  std::vector<Index>* memo = nullptr;
 
   Index blocks() const { return ceil_div(inputs, kBlock); }
   Index panels() const { return taps * blocks(); }

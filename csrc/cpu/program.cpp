@@ -38,14 +38,16 @@ void add(const Output& to, const Input& a, const Input& b, int threads) {
 #pragma omp parallel for schedule(static) num_threads(threads_for(4.0 * to.numel(), threads))
   for (Index c = 0; c < to.size[1]; ++c) {
     for (Index l = 0; l < lines; ++l) {
-      const auto at = [&](const auto& tensor, Index i) {
-        return tensor.data + c * tensor.stride[1] + l * tensor.stride[2] +
-               i * (adjacent ? 1 : tensor.stride[0]);
+      const auto line = [&](const auto& tensor) {
+        return tensor.data + c * tensor.stride[1] + l * tensor.stride[2];
       };
-      for (Index i = 0; i < size; i += adjacent ? kLanes : 1) {
-        const int count = adjacent ? lanes_left(size - i) : 1;
-        store(at(to, i), load(at(a, i), count) + (b ? load(at(b, i), count) : Vec{}), count);
-      }
+      float* const sums = line(to);
+      const float *const first = line(a), *const second = b ? line(b) : nullptr;
+      Index i = 0;
+      for (const Index whole = adjacent ? size - size % kLanes : 0; i < whole; i += kLanes)
+        store(sums + i, second ? load(first + i) + load(second + i) : load(first + i));
+      const auto at = [&](const auto& tensor) { return adjacent ? i : i * tensor.stride[0]; };
+      for (; i < size; ++i) sums[at(to)] = first[at(a)] + (second ? second[at(b)] : 0);
     }
   }
 }
@@ -57,6 +59,7 @@ class Pass {
       : steps_(program.steps),
         entries_(entries),
         threads_(threads),
+        whole_batch_(entries.size() == program.x.size[0]),
         shifts_(mine(program.shifts)),
         activations_(steps_.size() + 1),
         saved_(steps_.size()) {
@@ -96,7 +99,9 @@ class Pass {
  private:
   void forward(const Step& step, const Output& y) const {
     if (const auto* conv = std::get_if<Conv1d>(&step.layer)) {
-      conv1d_forward(Target{}, on_source(*conv, step), step.bias, y);
+      Conv1d layer = on_source(*conv, step);
+      if (!whole_batch_) layer.weight.memo = nullptr;  // parts differ in shape, and run at the same time
+      conv1d_forward(Target{}, layer, step.bias, y);
     } else if (const auto* norm = std::get_if<GroupNormMish>(&step.layer)) {
       Input addend = step.other == kNone ? Input{} : activations_[step.other].view;
       if (step.shift != kNone) addend = shifts_.slice(1, step.shift, step.channels).broadcast(2, step.length);
@@ -156,6 +161,7 @@ class Pass {
   const std::vector<Step>& steps_;
   Range entries_;
   int threads_;
+  bool whole_batch_;
   Input shifts_;
   std::vector<Activation> activations_, grads_;
   std::vector<Output> saved_;

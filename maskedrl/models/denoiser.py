@@ -5,21 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
-from maskedrl.models.recording import Recording, convolve, normalise
+from maskedrl.models.recording import convolve, normalise, run_recorded
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear, per_task
 from maskedrl.ops.group_norm_mish import mish
 from maskedrl.ops.program import can_run
 
 GROUPS = 8
-
-# Kept apart from the networks, so that a copy of one is recorded afresh.
-_RECORDINGS: "WeakKeyDictionary[nn.Module, Recording]" = WeakKeyDictionary()
 
 
 class Mish(nn.Module):
@@ -147,10 +143,8 @@ class ResidualDenoiser(nn.Module, ABC):
         # Splitting along the outermost axis in memory keeps gradients batch-last too.
         rows = condition.t().contiguous().unsqueeze(1)
         if can_run(x, condition):
-            recording = _RECORDINGS.get(self)
-            if recording is None or not recording.is_current():
-                recording = _RECORDINGS[self] = Recording(self, self._run, x.shape, self.shift_widths)
-            if (y := recording(x, rows.permute(2, 0, 1))) is not None:
+            y = run_recorded(self, self._run, x, rows.permute(2, 0, 1), self.shift_widths)
+            if y is not None:
                 return y
         return self._run(x, iter([shift.permute(2, 0, 1) for shift in rows.split(self.shift_widths)]))
 

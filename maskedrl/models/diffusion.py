@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
+from maskedrl.models.recording import unchanging
 
 Target = Literal["noise", "clean"]
 
@@ -182,6 +183,7 @@ class Sampler:
         self.shifts = shifts.unflatten(0, (steps, len(branches)))
 
     @torch.no_grad()
+    @unchanging()
     def __call__(self, first: Tensor, generator: torch.Generator, features: int | None = None) -> Tensor:
         """Sequences (B, F, H) whose slot 0 begins with `first` (B, G). F is `features`, or else G."""
         batch, given = first.shape

@@ -5,19 +5,31 @@ Given a `Symbol`, they add a step to a program.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.modules.module import _has_any_global_hook
 
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear
-from maskedrl.nn.host import TaskModule, host_class
+from maskedrl.nn.host import Registry, TaskModule, host_class
 from maskedrl.ops import group_norm_mish
 from maskedrl.ops.program import Node, Program, Shift
 from maskedrl.ops.route import packed_wins
+
+Run = Callable[[Any, Iterator[Any]], Any]
+
+# Kept apart from the networks, so that a copy of one is recorded afresh.
+_RECORDINGS: "WeakKeyDictionary[nn.Module, Recording]" = WeakKeyDictionary()
+_BOUND: ContextVar[dict[object, Callable[[Tensor, Tensor], Tensor]] | None] = ContextVar(
+    "bound", default=None
+)
 
 _CONVS = MaskedConv1d, MaskedConvTranspose1d
 _OTHERS = MaskedLinear, nn.ModuleList, nn.Sequential
@@ -50,15 +62,43 @@ def join(first: Any, second: Any) -> Any:
     return torch.cat([first.permute(1, 2, 0), second.permute(1, 2, 0)]).permute(2, 0, 1)
 
 
+@contextmanager
+def unchanging() -> Iterator[None]:
+    """Promises that no module or mask is edited in this block, so that a network is looked over only once."""
+    if is_compiling():  # which runs no program, and cannot follow a context variable
+        yield
+        return
+    token = _BOUND.set({})
+    try:
+        yield
+    finally:
+        _BOUND.reset(token)
+
+
+def run_recorded(net: nn.Module, run: Run, x: Tensor, shifts: Tensor, widths: list[int]) -> Tensor | None:
+    """What `run` would give for `shifts` (B, S, 1) split into `widths`; None if it has to be called."""
+    bound = None if torch.is_grad_enabled() else _BOUND.get()
+    key = net, x.shape, Registry.changes
+    if bound is not None and key in bound:
+        return bound[key](x, shifts)
+    recording = _RECORDINGS.get(net)
+    if recording is None or not recording.is_current():
+        recording = _RECORDINGS[net] = Recording(net, run, x.shape, widths)
+    if (tensors := recording.tensors(x.shape[0])) is None:
+        return None
+    if bound is None:
+        return recording.program(x, shifts, tensors)
+    bound[key] = recording.program.bind(tensors)
+    return bound[key](x, shifts)
+
+
 class Recording:
     """What `run(x, shifts)` does with the modules of `net`, for `x` of this shape and shifts of `widths`.
 
     The layers' tensors are looked up anew on each call, so a recording outlives any change of task.
     """
 
-    def __init__(
-        self, net: nn.Module, run: Callable[[Any, Iterator[Any]], Any], shape: torch.Size, widths: list[int]
-    ) -> None:
+    def __init__(self, net: nn.Module, run: Run, shape: torch.Size, widths: list[int]) -> None:
         self.program = Program(*shape[1:])
         self._modules = [*net.modules()][1:]
         self._hooks = [hooks for module in self._modules for hooks in _HOOKS(module)]
@@ -75,25 +115,23 @@ class Recording:
     def is_current(self) -> bool:
         return self._children == self._children_then and self._state() == self._state_then
 
-    def __call__(self, x: Tensor, shifts: Tensor) -> Tensor | None:
-        """The result, or None if the layers have to run one by one."""
+    def tensors(self, batch: int) -> list[Tensor] | None:
+        """The program's tensors, or None if the layers have to run one by one."""
         if not self._complete or _has_any_global_hook():
             return None
         tensors = [layer._task_tensor(name) for layer, name in self._sources]
-        batch, training = x.shape[0], torch.is_grad_enabled()
-        if all(
-            packed_wins("cpu", batch * length, tensors[values].shape[0], layout)
+        # A program computes every gradient, which a partly frozen network does not need.
+        training = torch.is_grad_enabled()
+        for tensor in tensors:
+            if tensor.dtype is not torch.int64 and not (
+                tensor.dtype is torch.float32 and tensor.is_contiguous() and tensor.requires_grad >= training
+            ):
+                return None
+        packed = all(
+            packed_wins("cpu", batch * length, tensors[values].numel(), layout)
             for layout, length, values in self._inputs
-        ) and all(
-            # A program computes every gradient, which a partly frozen network does not need.
-            tensor.is_contiguous()
-            and (
-                tensor.dtype is torch.int64 or (tensor.dtype is x.dtype and tensor.requires_grad >= training)
-            )
-            for tensor in tensors
-        ):
-            return self.program(x, shifts, tensors)
-        return None
+        )
+        return tensors if packed else None
 
     def conv(self, layer: Any, x: Symbol) -> Symbol:
         self._complete &= layer._spec.layout.inputs == x.node.channels

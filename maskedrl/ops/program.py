@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from maskedrl.ops.backend import launch, select
+from maskedrl.ops.backend import kernels, launch, select
 from maskedrl.ops.conv1d import packed_conv1d
 from maskedrl.ops.conv_spec import ConvSpec
 from maskedrl.ops.group_norm_mish import group_norm_mish
@@ -90,7 +90,12 @@ class Program:
         x, shifts = x.resolve_neg(), shifts.resolve_neg()
         if torch.is_grad_enabled():
             return _Program.apply(self, x, shifts, *tensors)
-        return self._forward(x, shifts, tensors, None)
+        return self._forward(x, shifts, tensors)
+
+    def bind(self, tensors: Sequence[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+        """For many calls of one shape, without gradients. Masks are indexed once, so they must not change."""
+        memo = kernels("cpu").Memo()
+        return lambda x, shifts: self._forward(x.resolve_neg(), shifts.resolve_neg(), tensors, memo=memo)
 
     def reference(self, x: Tensor, shifts: Tensor, *tensors: Tensor) -> Tensor:
         """The same, one operator at a time."""
@@ -99,9 +104,16 @@ class Program:
             done.append(step(done, shifts, rest))
         return done[-1]
 
-    def _forward(self, x: Tensor, shifts: Tensor, tensors: Sequence[Tensor], saved: Tensor | None) -> Tensor:
+    def _forward(
+        self,
+        x: Tensor,
+        shifts: Tensor,
+        tensors: Sequence[Tensor],
+        saved: Tensor | None = None,
+        memo: object = None,
+    ) -> Tensor:
         y = x.new_empty(x.shape[0], self.results[-1].channels, self.results[-1].length)
-        launch("cpu", "program_forward", self.steps, tensors, x, shifts, saved, y)
+        launch("cpu", "program_forward", self.steps, tensors, x, shifts, saved, y, memo)
         return y
 
 

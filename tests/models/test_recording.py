@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maskedrl
 from benchmarks.workloads import masked_unet, random_batch
+from maskedrl.models.recording import unchanging
 from maskedrl.nn import MaskedConv1d, task_parameters
 from maskedrl.ops.backend import using
 
@@ -88,3 +89,19 @@ def test_a_copy_has_its_own_weights_and_can_be_freed(net):
     del twin
     gc.collect()
     assert layer() is None
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("batch", [2, 32, 150])
+def test_a_network_that_is_looked_over_once_gives_the_same_bits(net, batch):
+    def outputs():
+        for task, size in [(0, batch), (0, batch), (0, 5), (1, batch), (1, batch), (0, batch)]:
+            if task != maskedrl.nn.active_task(net):
+                maskedrl.set_task(net, task)
+            yield net(*(tensor[:size] for tensor in inputs))
+
+    inputs = random_batch(max(batch, 5))[:3]
+    maskedrl.release(net, 1, fraction=0.5)
+    expected = list(outputs())
+    with unchanging():
+        assert all(map(torch.equal, outputs(), expected))
