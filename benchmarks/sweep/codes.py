@@ -72,7 +72,7 @@ def quantizer(rng: Random) -> Case | None:
     z, dy = z[None].requires_grad_(), torch.randn_like(z)[None]
     ours = VectorQuantizer(*codebook.shape)
     ours.codebook.data.copy_(codebook)
-    ours.idle.fill_(-(2**62))  # it looks for dead codes but finds none, so that the sides can agree
+    ours.idle.fill_(-(2**62))  # no code dies, so that the sides can agree
     theirs = their_quantizer(
         codebook, commitment_weight=0.25, learnable_codebook=True, ema_update=False, rotation_trick=False
     )

@@ -45,7 +45,7 @@ def draw(family: Family, seed: int, number: int) -> Case:
     return case
 
 
-def measure(case: Case, number: int, compiled: bool = False, turn: float = 0.01) -> Result:
+def measure(case: Case, number: int, compiled: bool = False, turn: float = 0.02) -> Result:
     peers, result = case.peers(compiled), case.ours()
     for peer in peers.values():
         case.agree(result, peer())
@@ -55,8 +55,15 @@ def measure(case: Case, number: int, compiled: bool = False, turn: float = 0.01)
 
 
 def sweep(family: Family, seed: int, cases: int, compiled: int) -> list[Result]:
-    """Compiling takes seconds a case, so only the `compiled` worst are then timed beside torch.compile."""
-    results = [measure(draw(family, seed, number), number) for number in range(cases)]
+    """A glance at each case, and a longer look at those that seem to lose, whose verdict stands.
+
+    Compiling takes seconds a case, so only the `compiled` worst are then timed beside torch.compile.
+    """
+    results = []
+    for number in range(cases):
+        case = draw(family, seed, number)
+        glance = measure(case, number, turn=0.005)
+        results.append(glance if glance.margin >= 1 else measure(case, number))
     results.sort(key=lambda result: result.margin)
     results[:compiled] = [measure(draw(family, seed, r.number), r.number, True) for r in results[:compiled]]
     return sorted(results, key=lambda result: result.margin)

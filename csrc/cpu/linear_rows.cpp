@@ -11,6 +11,30 @@ constexpr int kOutputs = 4, kRows = kLanes / kOutputs;  // a forward tile, whose
 constexpr int kWidth = kLanes == 16 ? 2 : 1;            // vectors across a backward tile of four rows
 constexpr Index kRun = 256;  // rows that a weight gradient sums by themselves: a long sum would lose digits
 
+// A word's values to their places among `count` vectors, with zeros between them.
+MASKEDRL_INLINE void spread(Word word, const float* values, Vec* dense, Index count) {
+#if defined(__AVX512F__)
+  for (Index v = 0; v < count; ++v, values += __builtin_popcount(__mmask16(word)), word >>= kLanes)
+    dense[v] = _mm512_mask_expandloadu_ps(Vec{}, __mmask16(word), values);
+#else
+  std::fill_n(dense, count, Vec{});
+  for (; word; word &= word - 1) reinterpret_cast<float*>(dense)[__builtin_ctzll(word)] = *values++;
+#endif
+}
+
+// The way back.
+MASKEDRL_INLINE void collect(Word word, float* values, const Vec* dense, [[maybe_unused]] Index count) {
+#if defined(__AVX512F__)
+  for (Index v = 0; v < count; ++v, word >>= kLanes) {
+    const int owned = __builtin_popcount(__mmask16(word));
+    store(values, _mm512_mask_compress_ps(dense[v], __mmask16(word), dense[v]), owned);
+    values += owned;
+  }
+#else
+  for (; word; word &= word - 1) *values++ = reinterpret_cast<const float*>(dense)[__builtin_ctzll(word)];
+#endif
+}
+
 // The weight as [output][pitch], with zeros up to whole tiles.
 class Dense {
  public:
@@ -23,20 +47,25 @@ class Dense {
     Offsets offsets(weight_, 1);
     offsets.count(1);
     offsets.check();
-    std::fill_n(memory_.vectors(), size, Vec{});
-    for_each_owned([&](Index place, Index value) { memory_.floats()[place] = conv.values[value]; });
+    for_each_word([&](Word word, Index value, Index place, Index count) {
+      spread(word, conv.values + value, memory_.vectors() + place, count);
+    });
+    std::fill(memory_.vectors() + weight_.outputs * pitch, memory_.vectors() + size, Vec{});
   }
 
   const Vec* row(Index output) const { return memory_.vectors() + output * pitch; }
 
-  // Calls visit(place among the floats, place in the packed values). Returns how many there are.
+  // Calls visit(word, its first value, its first vector, its vectors). Returns how many values there are.
   template <class Visit>
-  Index for_each_owned(Visit visit) const {
+  Index for_each_word(Visit visit) const {
+    constexpr Index kVectors = kBlock / kLanes;
+    const Word* word = weight_.bits;
     Index value = 0;
-    for (Index block = 0; block < weight_.blocks(); ++block)
-      for (Index output = 0; output < weight_.outputs; ++output)
-        for (Word word = weight_.bits[block * weight_.outputs + output]; word; word &= word - 1)
-          visit(output * pitch * kLanes + block * kBlock + __builtin_ctzll(word), value++);
+    for (Index left = 0; left < pitch; left += kVectors)
+      for (Index place = left; place < weight_.outputs * pitch; place += pitch) {
+        visit(*word, value, place, std::min(kVectors, pitch - left));
+        value += __builtin_popcountll(*word++);
+      }
     return value;
   }
 
@@ -170,11 +199,11 @@ void backward_by_rows(Isa, const Conv1d& conv, const View<const float, 3>& dy, c
     }
   });
   for (int thread = 1; thread < weight.threads; ++thread) add(total_of(0), total_of(thread));
-  const float* const total = scratch.floats();
-  if (grads.dbias) std::copy_n(total + weight.size * kLanes, dy.size[1], grads.dbias);
+  if (grads.dbias) std::copy_n(scratch.floats() + weight.size * kLanes, dy.size[1], grads.dbias);
   if (float* const dvalues = grads.dvalues) {
-    const Index owned =
-        weight.for_each_owned([=](Index place, Index value) { dvalues[value] = total[place]; });
+    const Index owned = weight.for_each_word([&](Word word, Index value, Index place, Index count) {
+      collect(word, dvalues + value, total_of(0) + place, count);
+    });
     std::fill(dvalues + owned, dvalues + conv.weight.capacity, 0.0f);
   }
 }

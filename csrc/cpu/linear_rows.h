@@ -12,11 +12,10 @@ inline bool rows_win(const Conv1d& conv, Index length) {
     return false;
   // Nanoseconds for both passes, less what the two ways have in common, fitted on two cores with AVX-512.
   const double rows = double(conv.x.size[0]), vectors = 2.0 * ceil_div(weight.inputs, 32);
-  const double dense =
-      0.38 * (rows + 14) * weight.outputs * (vectors + 1) + 3.2 * rows * vectors + 0.7 * weight.capacity;
-  const double packed =
-      5000 + 4.0 * weight.blocks() * weight.outputs +
-      ceil_div(conv.x.size[0], 16) * (0.46 * weight.capacity + 10.0 * (weight.inputs + weight.outputs));
+  const double dense = 0.38 * (rows + 17) * weight.outputs * (vectors + 1.5) + 2.6 * rows * vectors;
+  const double per_vector = 0.55 * weight.capacity + 10.0 * (weight.inputs + weight.outputs);
+  const double packed = 3500 + 4.0 * weight.blocks() * weight.outputs + 0.6 * weight.capacity +
+                        ceil_div(conv.x.size[0], 16) * per_vector;
   return dense < packed;
 }
 

@@ -121,7 +121,8 @@ void search(const Task& t, Vec* columns) {
   constexpr int kCodes = kLanes == 16 ? 8 : 4;  // with two vectors of rows, sums take half the registers
   if (t.D == 2 && t.rows > 2 * kLanes) return across_rows<4, 1, 2>(t, 0, columns);
   Index row = 0;
-  for (; t.rows - row > kLanes * 3 / 2; row += 2 * kLanes) across_rows<2, kCodes>(t, row, columns);
+  const auto two_vectors = t.last - t.first > 4 ? across_rows<2, kCodes> : across_rows<2, 2>;
+  for (; t.rows - row > kLanes * 3 / 2; row += 2 * kLanes) two_vectors(t, row, columns);
   for (; row < t.rows; row += kLanes) {
     // In steps for each code. Adding up lanes costs a row about three, and keeping the best costs two.
     if (t.rows - row < kLanes && (t.rows - row) * (ceil_div(t.D, kLanes) + 3) < t.D + 2)

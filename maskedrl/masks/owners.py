@@ -24,9 +24,11 @@ def balanced_owners(
         raise UserError(f"shares must be fractions that add up to at most 1, got {list(shares)}")
     rng = np.random.default_rng(seed)
     shape = (layout.outputs, layout.taps, layout.inputs)
-    is_free = np.ones(shape, bool) if free is None else layout.by_output(free.cpu()).transpose(1, 2).numpy()
-    owners = np.full(shape, -1, np.int16)
-    owners[is_free] = _turns(shares, int(np.count_nonzero(is_free)))
+    if free is None:
+        is_free, owners = np.ones((1, 1, layout.inputs), bool), _turns(shares, layout.numel).reshape(shape)
+    else:
+        is_free, owners = layout.by_output(free.cpu()).transpose(1, 2).numpy(), np.full(shape, -1, np.int16)
+        owners[is_free] = _turns(shares, int(np.count_nonzero(is_free)))
     for start in range(0, layout.inputs, BLOCK):
         block = slice(start, start + BLOCK)
         owners[..., block] = _shuffle(owners[..., block], is_free[..., block], rng)
@@ -37,7 +39,8 @@ def balanced_owners(
 def _turns(shares: Sequence[float], count: int) -> np.ndarray:
     """`count` owners in a row, with each task's turns spread evenly along it."""
     if len(set(shares)) == 1 and sum(shares) > 1 - 1e-9:
-        return np.tile(np.arange(len(shares), dtype=np.int16), -(-count // len(shares)))[:count]
+        rounds = np.tile(np.arange(len(shares), dtype=np.int16), BLOCK)  # NumPy repeats short arrays slowly
+        return np.tile(rounds, -(-count // len(rounds)))[:count]
     # A task's k-th turn falls due at (k + 1/2) / share; what no task takes goes to owner -1 in the same way.
     weights = [*shares, max(0.0, 1 - sum(shares))]
     due = [(np.arange(int(np.ceil(weight * count))) + 0.5) / max(weight, 1e-30) for weight in weights]

@@ -119,7 +119,7 @@ class MaskedLinear(MaskedLayer, nn.Linear):
         if self._spec is None:
             return F.linear(input, self._tensor("weight"), self._tensor("bias"))
         values, bits = self._task_tensor("weight"), self._task_tensor("weight_bits")
-        return packed_linear(input, values, bits, self._tensor("bias"), self._spec.layout, self.batch_last)
+        return packed_linear(input, values, bits, self._tensor("bias"), self._spec, self.batch_last)
 
 
 class MaskedConv1d(MaskedLayer, nn.Conv1d):

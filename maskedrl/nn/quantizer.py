@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from maskedrl.errors import UserError
 from maskedrl.ops import nearest_code
+from maskedrl.ops.library import is_traced
 
 # A code is dead once it has missed this many times its even share of the vectors.
 PATIENCE = 100
@@ -68,27 +69,30 @@ class VectorQuantizer(nn.Module):
         rows = z.reshape(-1, self.dim)
         learning = torch.is_grad_enabled() and self._learns()
         adapting = learning and self.training and rows.shape[0] > 0 and not _recomputing()
+        values = rows.detach()
         if adapting:
-            self._revive(rows.detach())
+            self._revive(values)
         codebook = self._codes() if learning else self._codes().detach()
-        index = nearest_code(rows, codebook)
+        index = nearest_code(values, codebook)
         found, safe = index >= 0, index.clamp(min=0)
+        count = found.sum()
         if adapting:
             hits = torch.zeros_like(self.idle).scatter_add_(0, safe, found.long())
-            self.idle.add_(found.sum()).masked_fill_(hits > 0, 0)
+            self.idle.add_(count).masked_fill_(hits.bool(), 0)
 
         # On each device, the lookup whose gradient is repeatable and fast.
         codes = codebook.index_select(0, safe) if codebook.is_cpu else F.embedding(safe, codebook)
-        quantized = codes.detach().to(z.dtype) + (rows - rows.detach())
+        through = rows - values  # zeros that carry z's gradient
+        quantized = codes.detach().to(z.dtype) + through
 
-        # Both terms have one value and differ only in where the gradient goes.
-        codes = codes.to(torch.promote_types(codes.dtype, torch.float32))
-        errors = [torch.where(found[:, None], e, 0) for e in (codes - rows.detach(), rows - codes.detach())]
-        total = errors[0].square().sum() + self.commitment * errors[1].square().sum()
+        # Both terms have one value, and differ only in where the gradient goes and in its weight.
+        error = codes.to(torch.promote_types(codes.dtype, torch.float32)) - values
+        error = torch.where(found.unsqueeze(1), error.sub(through, alpha=self.commitment), 0)
+        mean = (error * error).sum() / (count.clamp(min=1) * self.dim)
         return (
             quantized.view(z.shape),
             index.view(z.shape[:-1]),
-            total / (found.sum().clamp(min=1) * self.dim),
+            mean.add(mean.detach(), alpha=self.commitment),
         )
 
     @torch.no_grad()
@@ -111,6 +115,8 @@ class VectorQuantizer(nn.Module):
 
     def _codes(self) -> Tensor:
         # Frozen codes come from a buffer, which no optimiser can reach.
+        if _free_to_read(self.frozen):
+            return self.placements if self.frozen else self.codebook
         return torch.where(self.frozen, self.placements, self.codebook)
 
     def _learns(self) -> bool:
@@ -138,14 +144,18 @@ class VectorQuantizer(nn.Module):
     def _revive(self, rows: Tensor) -> None:
         """Offer each code a random row from its own stretch of the batch; dead codes take theirs."""
         count, offers = rows.shape[0], min(rows.shape[0], self.num_codes)
-        # A small batch serves the codes in turns, so that no two land on one row.
-        turn = (torch.arange(self.num_codes, device=rows.device) - self.cursor) % self.num_codes
-        start, stop = turn * count // offers, (turn + 1) * count // offers
         self.random.mul_(_MULTIPLIER).remainder_(_MODULUS)
         self.cursor.add_(offers).remainder_(self.num_codes)
+        dead = self.idle >= PATIENCE * self.num_codes
+        if _free_to_read(dead) and not (dead | self.placed).any():
+            return
+        # A small batch serves the codes in turns, so that no two land on one row.
+        turn = (
+            torch.arange(offers, offers + self.num_codes, device=rows.device) - self.cursor
+        ) % self.num_codes
+        start, stop = turn * count // offers, (turn + 1) * count // offers
         offered = rows.index_select(0, (start + self.random % (stop - start)).clamp(max=count - 1))
         offered = self._projected(offered).to(self.codebook.dtype)
-        dead = self.idle >= PATIENCE * self.num_codes
         take = dead & (turn < offers) & offered.isfinite().all(1) & ~self.frozen
 
         # Each placement is made again in the next step. By then DistributedDataParallel has sent the first
@@ -155,6 +165,13 @@ class VectorQuantizer(nn.Module):
         self.codebook.copy_(torch.where(moving[:, None], self.placements, self.codebook))
         self.placed.copy_(take)
         self.idle.masked_fill_(take, 0)
+
+
+def _free_to_read(state: Tensor) -> bool:
+    """Whether Python may branch on `state`, which would make a GPU wait and a trace wrong."""
+    return state.is_cpu and not (
+        is_traced() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    )
 
 
 def _recomputing() -> bool:

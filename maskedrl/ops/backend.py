@@ -151,8 +151,8 @@ def missing(backend: str, device: torch.device | None = None) -> str | None:
 def launch(backend: str, kernel: str, *args: Any) -> Any:
     """Call a kernel. A C++ one also gets torch's thread count; a CUDA one, its device and current stream."""
     if backend == "cpu":
-        args = (*args, torch.get_num_threads())
-    elif backend == "cuda":
+        return getattr(kernels(backend), kernel)(*args, torch.get_num_threads())
+    if backend == "cuda":
         first = args[0]
         while not isinstance(first, torch.Tensor):
             first = first[0]

@@ -68,15 +68,15 @@ def packed_conv1d(
 
 
 def packed_linear(
-    x: Tensor, values: Tensor, bits: Tensor, bias: Tensor | None, layout: Layout, batch_last: bool = False
+    x: Tensor, values: Tensor, bits: Tensor, bias: Tensor | None, spec: ConvSpec, batch_last: bool = False
 ) -> Tensor:
     """(..., C) to (..., O): a convolution with one tap on sequences of length 1."""
     if x.layout is torch.strided and not x.is_nested and x.dim() and x.numel():
         rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-        if (y := _packed(rows, values, bits, bias, ConvSpec(layout), batch_last)) is not None:
-            return y if rows is x else y.view(*x.shape[:-1], layout.outputs)
-    weight = expand(values, bits, layout)
-    return F.linear(x, weight.t() if layout.transposed else weight, bias)
+        if (y := _packed(rows, values, bits, bias, spec, batch_last)) is not None:
+            return y if rows is x else y.view(*x.shape[:-1], spec.layout.outputs)
+    weight = expand(values, bits, spec.layout)
+    return F.linear(x, weight.t() if spec.layout.transposed else weight, bias)
 
 
 def conv1d_reference(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
@@ -197,11 +197,12 @@ class _PackedConv1d(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, values, bias, bits = ctx.saved_tensors
-        needed = list(ctx.needs_input_grad[:3])
+        needed = [*ctx.needs_input_grad[:3]]
         if needs_reference(dy):
             grads = reference_grads(partial(_plain_conv1d, bits, ctx.spec), dy, (x, values, bias), needed)
         else:
             x, dy = x.resolve_neg(), dy.resolve_neg()  # the parts of a conjugate are negated only by a flag
-            outputs = _backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec), needed)
-            grads = [grad if need else None for grad, need in zip(outputs, needed, strict=True)]
+            grads = [*_backward(ctx.backend, x, values, bits, dy, *_geometry(ctx.spec), needed)]
+            if not all(needed):
+                grads = [grad if need else None for grad, need in zip(grads, needed, strict=True)]
         return *grads, None, None, None, None, None

@@ -20,4 +20,4 @@ def packed_wins(backend: str, columns: int, owned: int, layout: Layout) -> bool:
 
 def packing_wins(x: Tensor, layout: Layout) -> bool:
     """Whether a dense weight is worth packing for one call on the CPU."""
-    return x.numel() > 0 and layout.numel >= 4096
+    return x.numel() * layout.outputs * layout.taps >= 50_000

@@ -122,7 +122,7 @@ def test_tf32_follows_torchs_flags(flags, conv, linear):
     with torch.no_grad():
         for expected, run in (
             (conv, lambda: packed_conv1d(x, values, bits, None, ConvSpec(layout))),
-            (linear, lambda: packed_linear(x[..., 0], values, bits, None, Layout((64, 128)))),
+            (linear, lambda: packed_linear(x[..., 0], values, bits, None, ConvSpec(Layout((64, 128))))),
         ):
             with compiling_for(90) as compiled:
                 run()

@@ -154,7 +154,9 @@ def test_linear(leading, transposed):
         return x @ (weight if transposed else weight.t())
 
     x = torch.randn(*leading, layout.inputs, requires_grad=True)
-    y = assert_matches(lambda x, values: packed_linear(x, values, bits, None, layout), reference, [x, values])
+    y = assert_matches(
+        lambda x, values: packed_linear(x, values, bits, None, ConvSpec(layout)), reference, [x, values]
+    )
     assert y.is_contiguous()
 
 
@@ -211,10 +213,10 @@ def test_parameters_with_gaps(case):
 def test_linear_takes_jagged_and_sparse_inputs():
     layout, x = Layout((6, 70)), torch.randn(5, 70)
     values, bits = random_weight(layout)
-    expected = packed_linear(x, values, bits, None, layout)
+    expected = packed_linear(x, values, bits, None, ConvSpec(layout))
     jagged = torch.nested.nested_tensor(list(x.split(3)), layout=torch.jagged)
-    assert_close(packed_linear(jagged, values, bits, None, layout).values(), expected, 1e-5)
-    assert_close(packed_linear(x.to_sparse(), values, bits, None, layout), expected, 1e-5)
+    assert_close(packed_linear(jagged, values, bits, None, ConvSpec(layout)).values(), expected, 1e-5)
+    assert_close(packed_linear(x.to_sparse(), values, bits, None, ConvSpec(layout)), expected, 1e-5)
 
 
 def test_autocast(case):
