@@ -28,7 +28,7 @@ benchmarks: .venv-test/ready
 # The demo runs an installed copy, and the tests the checkout itself.
 INSTALL_demo := '.[sim]'
 INSTALL_test := --editable '.[sim,dev]'
-.venv-demo/ready: $(wildcard maskedrl/*.py maskedrl/*/*.py)
+.venv-demo/ready: $(shell find maskedrl -name "*.py")
 
 # Meta-World pins an older MuJoCo, so the two go in a folder that only their tests see.
 .venv-test/metaworld/ready: .venv-test/ready

@@ -25,10 +25,10 @@ from torch import Tensor, nn
 from maskedrl.data import Episodes, Normalizer
 from maskedrl.errors import UserError
 from maskedrl.training import METHODS, Actor, Config, Method, P2DTConfig, Phase, TaskConfig, load_config
-from maskedrl.training.evaluation import evaluate
-from maskedrl.training.seeds import derive_seed, seeded
-from maskedrl.training.tasks import TaskInfo, open_task
-from maskedrl.training.trainer import Trainer
+from maskedrl.training.acting.evaluation import evaluate
+from maskedrl.training.core.seeds import derive_seed, seeded
+from maskedrl.training.core.tasks import TaskInfo, open_task
+from maskedrl.training.loop.trainer import Trainer
 
 ENVS = {"halfcheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker2d": "Walker2d-v5"}
 HA, HO, W = ENVS

@@ -22,7 +22,7 @@ VARIANTS = {
 # Prints the resident memory, in MiB, at each line of the log.
 WATCHED = """
 import resource, sys, maskedrl
-from maskedrl.training.keeper import Keeper
+from maskedrl.training.loop.keeper import Keeper
 
 def log(self, line, log=Keeper.log):
     log(self, line)

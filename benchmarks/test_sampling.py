@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.timing import machine, time_in_turn
 from maskedrl.training import METHODS, Policy, load_config
-from maskedrl.training.tasks import TaskInfo
+from maskedrl.training.core.tasks import TaskInfo
 
 TASKS, OBS_DIM, ACT_DIM = 6, 27, 8
 # Seconds an action, by sampling steps. 200 is DDPM, and the others are DDIM at a stride of 200 / steps.

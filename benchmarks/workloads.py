@@ -13,8 +13,8 @@ import maskedrl
 from benchmarks.stock_unet import StockUNet
 from maskedrl.models import Diffusion, Sampler, TemporalUNet
 from maskedrl.training import METHODS, load_config
-from maskedrl.training.tasks import open_task
-from maskedrl.training.trainer import Trainer
+from maskedrl.training.core.tasks import open_task
+from maskedrl.training.loop.trainer import Trainer
 
 FEATURES, HORIZON, BATCH, LR = 20, 8, 32, 3e-4
 PAPER: dict[str, Any] = {"base": 128, "mults": (1, 4, 8)}

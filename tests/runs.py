@@ -10,7 +10,7 @@ import numpy as np
 
 import maskedrl
 from maskedrl.nn.archive import read_archive
-from maskedrl.training.packing import fingerprint
+from maskedrl.training.core.tensors import fingerprint
 
 TRANSFORMER = {"steps": 4, "episodes": 2, "width": 16, "hidden": 16, "context": 2, "batch_size": 4}
 TRANSFORMER |= {"max_timestep": 8, "dropout": 0.1, "warmup": 2}

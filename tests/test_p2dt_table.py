@@ -4,7 +4,7 @@ import maskedrl
 from benchmarks.p2dt_table import Stage
 from maskedrl.training import load_config
 from tests.training.conftest import tiny, write_data  # noqa: F401
-from tests.training.test_p2dt import TINY
+from tests.training.learners.test_p2dt import TINY
 
 
 @pytest.mark.parametrize("strategy", ["ewc", "masks"])

@@ -10,9 +10,9 @@ from maskedrl.data.paths import user_path
 from maskedrl.envs import BUILTIN_POLICIES
 from maskedrl.report import compare, write_report
 from maskedrl.training import load_config
-from maskedrl.training.folder import check_unused
-from maskedrl.training.seeds import derive_seed
+from maskedrl.training.core.seeds import derive_seed
 from maskedrl.training.settings import find_device
+from maskedrl.training.storage.folder import check_unused
 
 POLICIES = {name: f"{name}-medium" for name in ("hopper", "walker2d", "halfcheetah")}
 SETTINGS = {"preset": "small", "episodes": 8}

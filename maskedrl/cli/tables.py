@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from maskedrl.report import Spread, Suite
 from maskedrl.report.units import percent_of_data
 from maskedrl.training import Results
-from maskedrl.training.evaluation import Score
+from maskedrl.training.storage.results import Score
 
 
 def print_scores(scores: Mapping[str, Score], data_returns: Mapping[str, float | None]) -> None:

@@ -12,8 +12,8 @@ from maskedrl.report.measures import Measures, costs
 from maskedrl.report.metrics import Spread
 from maskedrl.report.records import Record, Task, read_run
 from maskedrl.report.units import UNITS, Unit
-from maskedrl.training.config import nearest
-from maskedrl.training.folder import Folder
+from maskedrl.training.core.config import nearest
+from maskedrl.training.storage.folder import Folder
 
 Folders = Folder | Iterable[Folder]
 

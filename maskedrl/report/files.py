@@ -9,7 +9,7 @@ from maskedrl.data.optional import require
 from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
 from maskedrl.report.comparison import Suite
-from maskedrl.training.folder import Folder, writing
+from maskedrl.training.storage.folder import Folder, writing
 
 # Each has `render(suites) -> bytes`, and a `SIGNATURE` that its files hold in their first `HEAD` bytes.
 FORMATS = {".html": "page", ".csv": "sheet", ".png": "picture"}

@@ -10,8 +10,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
-from maskedrl.training.folder import MANIFEST, METRICS, RESULTS, Folder, check_format, reading_json
-from maskedrl.training.metrics import read_log
+from maskedrl.training.storage.folder import MANIFEST, METRICS, RESULTS, Folder, check_format, reading_json
+from maskedrl.training.storage.metrics import read_log
 
 
 class Played(BaseModel):

@@ -6,19 +6,19 @@ from maskedrl.data.optional import require
 for _module in ("filelock", "psutil", "pydantic", "tqdm"):
     require(_module, "maskedrl.training")
 
-from maskedrl.training.bc import BCConfig
-from maskedrl.training.config import Config, Section, TaskConfig
-from maskedrl.training.continual import Continual
-from maskedrl.training.examples import Examples
-from maskedrl.training.loop import train
-from maskedrl.training.method import Actor, Method, Phase
-from maskedrl.training.p2dt_config import DTConfig, P2DTConfig
-from maskedrl.training.policy import Policy
-from maskedrl.training.results import Results
+from maskedrl.training.acting.policy import Policy
+from maskedrl.training.core.config import Config, Section, TaskConfig
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Actor, Method, Phase
+from maskedrl.training.learners.bc import BCConfig
+from maskedrl.training.learners.continual import Continual
+from maskedrl.training.learners.p2dt.config import DTConfig, P2DTConfig
+from maskedrl.training.learners.vqcd.config import VQCDConfig
+from maskedrl.training.loop.stages import train
 from maskedrl.training.run import Run, load_policy
 from maskedrl.training.settings import METHODS, load_config
+from maskedrl.training.storage.results import Results
 from maskedrl.training.strategies import STRATEGIES, Strategy
-from maskedrl.training.vqcd_config import VQCDConfig
 
 __all__ = [
     "METHODS",

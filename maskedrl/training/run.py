@@ -12,10 +12,16 @@ from maskedrl import __version__
 from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
 from maskedrl.nn.capacity import Released
-from maskedrl.training.config import Config, nearest
-from maskedrl.training.continuation import unfit_edits, without_tasks
-from maskedrl.training.evaluation import Score, evaluate
-from maskedrl.training.folder import (
+from maskedrl.training.acting.evaluation import evaluate
+from maskedrl.training.acting.policy import Policy
+from maskedrl.training.acting.video import record
+from maskedrl.training.core.config import Config, nearest
+from maskedrl.training.core.method import Method
+from maskedrl.training.core.seeds import derive_seed, seeded
+from maskedrl.training.core.tasks import TaskInfo
+from maskedrl.training.settings import METHODS, find_device, load_config, stored_config
+from maskedrl.training.storage.continuation import unfit_edits, without_tasks
+from maskedrl.training.storage.folder import (
     CONFIG,
     FORMAT,
     MANIFEST,
@@ -30,14 +36,8 @@ from maskedrl.training.folder import (
     write_json,
     writing,
 )
-from maskedrl.training.method import Method
-from maskedrl.training.policy import Policy
-from maskedrl.training.results import Results
-from maskedrl.training.seeds import derive_seed, seeded
-from maskedrl.training.settings import METHODS, find_device, load_config, stored_config
-from maskedrl.training.tasks import TaskInfo
+from maskedrl.training.storage.results import Results, Score
 from maskedrl.training.trust import check_envs
-from maskedrl.training.video import record
 
 Device = str | torch.device
 

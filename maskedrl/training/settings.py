@@ -16,14 +16,14 @@ from pydantic import ValidationError, create_model
 from maskedrl.data.paths import expand_home, user_path
 from maskedrl.data.sources import MINARI_PREFIX
 from maskedrl.errors import UserError
-from maskedrl.training.bc import BC
-from maskedrl.training.config import BACKSLASHES, Config, Section, TaskConfig, nearest
-from maskedrl.training.continual import Continual
-from maskedrl.training.method import Method
-from maskedrl.training.p2dt import DT, P2DT
+from maskedrl.training.core.config import BACKSLASHES, Config, Section, TaskConfig, nearest
+from maskedrl.training.core.method import Method
+from maskedrl.training.learners.bc import BC
+from maskedrl.training.learners.continual import Continual
+from maskedrl.training.learners.p2dt.learner import DT, P2DT
+from maskedrl.training.learners.vqcd.learner import VQCD
 from maskedrl.training.strategies import STRATEGIES, find_strategy
 from maskedrl.training.trust import check_envs, check_trusted
-from maskedrl.training.vqcd import VQCD
 
 METHODS: dict[str, type[Method]] = {"vqcd": VQCD, "p2dt": P2DT, "dt": DT, "bc": BC}
 

@@ -4,7 +4,7 @@ import os
 import sys
 
 from maskedrl.errors import UserError
-from maskedrl.training.config import Config
+from maskedrl.training.core.config import Config
 
 TRUSTED = "MASKEDRL_IMPORTS"
 

@@ -8,7 +8,7 @@ from PIL import Image
 from maskedrl.errors import UserError
 from maskedrl.report import compare, write_report
 from tests.report.made_up import write_run
-from tests.training.stored.make import HERE as STORED
+from tests.training.storage.stored.make import HERE as STORED
 
 HOSTILE = ['"><script>alert(1)</script>', "$\\nope{$", "=1+1", "{{ 7 * 7 }} #0072b2"]
 SUFFIXES = (".html", ".csv", ".png")

@@ -2,7 +2,7 @@
 
 from maskedrl.data.optional import import_named
 from maskedrl.errors import UserError
-from maskedrl.training.config import nearest
+from maskedrl.training.core.config import nearest
 from maskedrl.training.strategies.base import Strategy
 from maskedrl.training.strategies.dense_assemble import DenseAssemble
 from maskedrl.training.strategies.ewc import EWC

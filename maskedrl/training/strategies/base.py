@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import nn
 
 from maskedrl.data import Episodes
-from maskedrl.training.config import Config, Section
-from maskedrl.training.examples import Examples
-from maskedrl.training.method import Phase
+from maskedrl.training.core.config import Config, Section
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Phase
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class Strategy(nn.Module):

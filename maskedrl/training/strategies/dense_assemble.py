@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from maskedrl.nn.elastic import Elastic
 from maskedrl.nn.ownership import unpacked
-from maskedrl.training.config import Config
-from maskedrl.training.examples import Examples
-from maskedrl.training.method import Phase
+from maskedrl.training.core.config import Config
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Phase
 from maskedrl.training.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class DenseAssemble(Strategy):

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from maskedrl.optim import fold_penalty
-from maskedrl.training.config import Count, NonNegative, Section
-from maskedrl.training.examples import Examples
-from maskedrl.training.method import Phase
-from maskedrl.training.seeds import derive_seed
+from maskedrl.training.core.config import Count, NonNegative, Section
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Phase
+from maskedrl.training.core.seeds import derive_seed
 from maskedrl.training.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 # Draws a batch of windows, and gives the network's outputs (B, K, A) and `valid` (B, K).
 Predictor = Callable[[torch.Generator], tuple[Tensor, Tensor]]

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from pydantic import Field, model_validator
 
 from maskedrl.nn import release
-from maskedrl.training.config import NonNegative, Positive, Section
-from maskedrl.training.examples import Examples
-from maskedrl.training.method import Phase
+from maskedrl.training.core.config import NonNegative, Positive, Section
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Phase
 from maskedrl.training.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class ReleaseSettings(Section):

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from maskedrl.data import Episodes
-from maskedrl.training.examples import Examples
-from maskedrl.training.method import Phase
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Phase
 from maskedrl.training.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class Multitask(Strategy):

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 from maskedrl.errors import UserError
 from maskedrl.nn.ownership import inherit, own_all, own_free, own_nothing, read_earlier
-from maskedrl.training.config import NonNegative
-from maskedrl.training.examples import Examples
-from maskedrl.training.method import Phase
-from maskedrl.training.seeds import derive_seed, seeded
+from maskedrl.training.core.config import NonNegative
+from maskedrl.training.core.examples import Examples
+from maskedrl.training.core.method import Phase
+from maskedrl.training.core.seeds import derive_seed, seeded
 from maskedrl.training.strategies.masks import Masks, ReleaseSettings
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class PackNetSettings(ReleaseSettings):

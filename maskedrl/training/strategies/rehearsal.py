@@ -9,14 +9,14 @@ import torch
 from pydantic import Field
 
 from maskedrl.nn.elastic import Elastic
-from maskedrl.training.config import Config, Count, Positive, Section
-from maskedrl.training.examples import Batch, Examples, Source
-from maskedrl.training.method import Phase
-from maskedrl.training.seeds import derive_seed
+from maskedrl.training.core.config import Config, Count, Positive, Section
+from maskedrl.training.core.examples import Batch, Examples, Source
+from maskedrl.training.core.method import Phase
+from maskedrl.training.core.seeds import derive_seed
 from maskedrl.training.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class RehearsalSettings(Section):

@@ -4,11 +4,11 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from maskedrl.nn.ownership import count_masked, count_weights, own_all
-from maskedrl.training.seeds import derive_seed, seeded
+from maskedrl.training.core.seeds import derive_seed, seeded
 from maskedrl.training.strategies.base import Strategy
 
 if TYPE_CHECKING:
-    from maskedrl.training.continual import Continual
+    from maskedrl.training.learners.continual import Continual
 
 
 class Separate(Strategy):

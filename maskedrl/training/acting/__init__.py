@@ -1,0 +1,1 @@
+"""Playing a learned task: policies, scores and films."""

@@ -1,0 +1,1 @@
+"""What every part shares: settings, the `Method` interface, tasks, batches and seeds."""

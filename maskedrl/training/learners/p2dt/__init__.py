@@ -1,0 +1,1 @@
+"""P2DT and the plain Decision Transformer."""

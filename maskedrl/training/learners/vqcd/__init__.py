@@ -1,0 +1,1 @@
+"""VQ-CD: a diffuser over aligned spaces."""

@@ -1,0 +1,1 @@
+"""Training, from the run's stages down to one update, in one process or several."""

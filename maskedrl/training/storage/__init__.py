@@ -1,0 +1,1 @@
+"""A run's folder and its files: checkpoints, results and the log."""
