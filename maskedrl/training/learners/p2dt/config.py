@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from maskedrl.training.core.config import Config, Count, Fraction, Natural, NonNegative, Positive
-from maskedrl.training.strategies import find_strategy
+from maskedrl.training.strategies import Multitask, find_strategy
 
 Presets = Mapping[str, Mapping[str, Any]]
 
@@ -90,7 +90,24 @@ class P2DTConfig(Config):
             raise ValueError(
                 f'strategy = "{self.strategy}" already splits the expert blocks; leave out shared_experts'
             )
+        # The preset's own value passes, since a run's config.json lists every setting.
+        usual = self.presets.get(self.preset, {}).get(
+            "shared_lr", P2DTConfig.model_fields["shared_lr"].default
+        )
+        if self.shared_lr != usual and (reason := self._why_no_shared_lr()):
+            raise ValueError(
+                f"shared_lr has no effect with {reason}. Remove it; block_lr is the blocks' rate"
+            )
         return self
+
+    def _why_no_shared_lr(self) -> str | None:
+        """The choice, if any, under which no task trains blocks that an earlier one has trained."""
+        strategy = find_strategy(self.strategy)
+        if not strategy.shared or issubclass(strategy, Multitask):
+            return f'strategy = "{self.strategy}"'
+        if not (self.general_blocks or self.shared_experts):
+            return "general_blocks = 0 and shared_experts = false"
+        return None
 
 
 class DTConfig(P2DTConfig):
