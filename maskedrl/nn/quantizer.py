@@ -23,7 +23,7 @@ class VectorQuantizer(nn.Module):
     A vector that holds NaN or infinity comes out as NaN with index -1, and affects neither loss nor codes.
 
     In train mode with gradients on, codes start from the first vectors seen and dead ones move onto new
-    vectors. All state is in tensors, and a step never waits for the device.
+    vectors. All state is in tensors, and a step never waits for a GPU.
     """
 
     idle: Tensor
