@@ -1,5 +1,6 @@
 # Each command makes an environment of its own, with the versions in constraints.txt.
 PYTHON ?= python3
+WORKERS ?= 2
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
 
 .PHONY: demo test test-metaworld lint sanitize benchmarks
@@ -7,8 +8,9 @@ SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
 demo: .venv-demo/ready
 	.venv-demo/bin/maskedrl demo $(ARGS)
 
+# Toy sizes gain more from processes than from threads. Tests of threading set their own count.
 test: .venv-test/ready
-	.venv-test/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
 
 test-metaworld: .venv-test/metaworld/ready
 	PYTHONPATH=$(<D) .venv-test/bin/python -c 'import metaworld'
@@ -32,11 +34,11 @@ INSTALL_test := --editable '.[sim,dev]'
 
 # Meta-World pins an older MuJoCo, so the two go in a folder that only their tests see.
 .venv-test/metaworld/ready: .venv-test/ready
-	.venv-test/bin/pip install --quiet --no-deps --upgrade --target $(@D) metaworld==3.1.2 mujoco==3.3.0
+	.venv-test/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) metaworld==3.1.2 mujoco==3.3.0
 	touch $@
 
 .venv-%/ready: $(SOURCES)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --constraint constraints.txt $(INSTALL_$*)
+	$(@D)/bin/pip install --quiet --no-compile torch==2.13.0
+	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt $(INSTALL_$*)
 	touch $@

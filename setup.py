@@ -21,13 +21,9 @@ CXX = shlex.split(os.environ.get("CXX", "c++"))
 NVCC = shutil.which("nvcc") or shutil.which(
     "nvcc", path=os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"
 )
-COMMON = [
-    "-std=c++17",
-    "-O3",
-    f"-I{CSRC}",
-    f"-I{pybind11.get_include()}",
-    f"-I{sysconfig.get_path('include')}",
-]
+COMMON = ["-std=c++17", "-O3", f"-I{CSRC}"]
+# Only the bindings see Python, so that builds for different environments can share the kernels' objects.
+BINDINGS = ["-O2", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
 # Apple's compiler has no OpenMP, and runs the kernels on one thread.
 OPENMP = ["-fopenmp"] if LINUX else []
@@ -50,7 +46,7 @@ Objects = dict[str, tuple[Path, list[str]]]  # object file: its source and compi
 
 def cpu_recipe() -> tuple[Objects, list[str]]:
     compiler = [*CXX, *COMMON, *HOST, *OPENMP, "-Wall", "-Wextra", "-Wno-psabi"]
-    objects = {"module.o": (CSRC / "bindings/cpu.cpp", [*compiler, "-O2"])}
+    objects = {"module.o": (CSRC / "bindings/cpu.cpp", [*compiler, *BINDINGS])}
     for name, flags in INSTRUCTION_SETS.items():
         objects |= {f"{s.stem}.{name}.o": (s, [*compiler, *flags]) for s in sorted(CSRC.glob("cpu/*.cpp"))}
     return objects, [*CXX, *LINK, *OPENMP]
@@ -58,7 +54,7 @@ def cpu_recipe() -> tuple[Objects, list[str]]:
 
 def cuda_recipe() -> tuple[Objects, list[str]]:
     nvcc = [str(NVCC), *CUDA_TARGETS]
-    objects = {"module.o": (CSRC / "bindings/cuda.cpp", [*CXX, *COMMON, *HOST, "-O2"])}
+    objects = {"module.o": (CSRC / "bindings/cuda.cpp", [*CXX, *COMMON, *HOST, *BINDINGS])}
     compiler = [*nvcc, *COMMON, f"-Xcompiler={','.join(HOST)}"]
     objects |= {f"{s.stem}.o": (s, compiler) for s in sorted(CSRC.glob("cuda/*.cu"))}
     return objects, [*nvcc, "-shared", "--cudart=static", "-Xlinker=-s"]
@@ -70,7 +66,7 @@ RECIPES = {"maskedrl._cpu": cpu_recipe} | ({"maskedrl._cuda": cuda_recipe} if NV
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         objects, linker = RECIPES[ext.name]()
-        folder = Path(self.build_temp) / ext.name
+        folder = Path(os.environ.get("MASKEDRL_BUILD_DIR") or self.build_temp) / ext.name
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
             plan = ninja.Writer(file, width=10**6)

@@ -7,6 +7,7 @@ trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/.."
 cp -a LICENSE README.md pyproject.toml setup.py csrc kernels maskedrl tests "$copy"
 cd "$copy"
+unset MASKEDRL_BUILD_DIR
 rm -f maskedrl/*.so csrc/cuda/*.cu csrc/bindings/cuda.cpp
 
 CXX="g++ -fsanitize=address,undefined -fno-sanitize-recover=all" "$python" setup.py --quiet build_ext --inplace > build.log 2>&1
