@@ -10,6 +10,7 @@ from maskedrl.training.acting.policy import Policy
 from maskedrl.training.core.config import Config, Section, TaskConfig
 from maskedrl.training.core.examples import Examples
 from maskedrl.training.core.method import Actor, Method, Phase
+from maskedrl.training.core.tasks import TaskInfo
 from maskedrl.training.learners.bc import BCConfig
 from maskedrl.training.learners.continual import Continual
 from maskedrl.training.learners.p2dt.config import DTConfig, P2DTConfig
@@ -38,6 +39,7 @@ __all__ = [
     "Section",
     "Strategy",
     "TaskConfig",
+    "TaskInfo",
     "VQCDConfig",
     "load_config",
     "load_policy",

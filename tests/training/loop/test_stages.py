@@ -1,6 +1,8 @@
 import json
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from safetensors.torch import load_file
 
 import maskedrl
 from maskedrl.errors import UserError
-from maskedrl.training import METHODS, Actor, Config, Method, Phase, Run
+from maskedrl.training import METHODS, Run
 from maskedrl.training.acting import evaluation
 from tests.runs import actions
 
@@ -97,37 +99,21 @@ def test_training_from_a_file_needs_no_simulator(tiny, tmp_path):
     assert (done.stdout, done.stderr) == ("(2,)\n", "")
 
 
-class MeanAction(Method, Actor):
-    """A method that has nothing in common with VQ-CD: each task learns its data's mean action."""
-
-    config_class = Config
-
-    def __init__(self, config, tasks):
-        super().__init__(config, tasks)
-        self.means = torch.nn.ParameterList(torch.zeros(task.act_dim) for task in tasks)
-
-    def phases(self, task, episodes, steps):
-        mean, target = self.means[task], torch.as_tensor(episodes.actions)
-        yield Phase("mean", steps, [mean], lambda _: (mean - target).square().mean(), 0.1, 0.0)
-
-    def actor(self, task):
-        self.task = task
-        return self
-
-    def forward(self, observation, reward, generator):
-        return self.means[self.task].expand(len(observation), -1)
+@pytest.fixture
+def mean_method():
+    runpy.run_path(Path(__file__).parents[3] / "examples" / "mean_action.py")
+    yield
+    del METHODS["mean"]
 
 
-def test_another_method_plugs_in(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "mean", MeanAction)
+def test_another_method_plugs_in(tiny, tmp_path, mean_method):
     tasks = tiny()["tasks"]
     maskedrl.train({"method": "mean", "steps": 150, "tasks": tasks}, tmp_path)
     expected = maskedrl.data.load(tasks[2]["data"]).actions.mean(0)
     assert maskedrl.load_policy(tmp_path, 2).act(np.zeros(5)) == pytest.approx(expected, abs=1e-3)
 
 
-def test_divergence_stops_the_run_and_keeps_earlier_tasks(write_data, tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "mean", MeanAction)
+def test_divergence_stops_the_run_and_keeps_earlier_tasks(write_data, tmp_path, mean_method):
     huge = write_data(actions=np.full((120, 1), 1e30))
     tasks = [{"name": "fine", "data": write_data()}, {"name": "huge", "data": huge}]
     with pytest.raises(UserError, match="huge: mean: the loss is"):
