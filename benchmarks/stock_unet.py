@@ -44,10 +44,20 @@ class Level(nn.Module):
         return self.second(self.first(x, next(shifts)), next(shifts))
 
 
-def mlp(*widths: int) -> nn.Sequential:
-    return nn.Sequential(
-        *[layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.Mish())][:-1]
-    )
+class Conditioner(nn.Module):
+    def __init__(self, base: int, shifts: int) -> None:
+        super().__init__()
+        self.step_up, self.step_down = nn.Linear(base, 4 * base), nn.Linear(4 * base, base)
+        self.return_in = nn.Linear(1, base)
+        self.return_up, self.return_down = nn.Linear(base, 4 * base), nn.Linear(4 * base, base)
+        self.shifts = nn.Linear(2 * base, shifts)
+        self.register_buffer("frequencies", torch.linspace(0, -math.log(10000), base // 2).exp(), False)
+
+    def forward(self, step: Tensor, ret: Tensor, keep: Tensor | None) -> Tensor:
+        angles = torch.outer(step, self.frequencies)
+        when = self.step_down(F.mish(self.step_up(torch.cat([angles.sin(), angles.cos()], 1))))
+        wanted = self.return_down(F.mish(self.return_up(F.mish(self.return_in(ret)))))
+        return self.shifts(F.mish(torch.cat([when, wanted if keep is None else wanted * keep[:, None]], 1)))
 
 
 class StockUNet(nn.Module):
@@ -64,22 +74,14 @@ class StockUNet(nn.Module):
             for wide, narrow in pairwise(widths[::-1])
         )
         self.head, self.output = ConvBlock(widths[0], widths[0]), nn.Conv1d(widths[0], features, 1)
-        self.step_mlp, self.return_mlp = mlp(base, 4 * base, base), mlp(1, base, 4 * base, base)
         self.shift_widths = [width for width in (*widths, widths[-1], *widths[-2::-1]) for _ in range(2)]
-        self.shifts = nn.Linear(2 * base, sum(self.shift_widths))
-        self.base = base
+        self.conditioner = Conditioner(base, sum(self.shift_widths))
 
     def forward(self, x: Tensor, step: Tensor, ret: Tensor, keep: Tensor | None = None) -> Tensor:
         return self.denoise(x, self.condition(step, ret, keep))
 
     def condition(self, step: Tensor, ret: Tensor, keep: Tensor | None = None) -> Tensor:
-        angles = torch.outer(
-            step, torch.linspace(0, -math.log(10000), self.base // 2, device=step.device).exp()
-        )
-        wanted = self.return_mlp(ret) if keep is None else self.return_mlp(ret) * keep[:, None]
-        return self.shifts(
-            F.mish(torch.cat([self.step_mlp(torch.cat([angles.sin(), angles.cos()], 1)), wanted], 1))
-        )
+        return self.conditioner(step, ret, keep)
 
     def denoise(self, x: Tensor, condition: Tensor) -> Tensor:
         shifts, skips = iter(condition.unsqueeze(2).split(self.shift_widths, 1)), []

@@ -18,7 +18,11 @@ class ProgramReader {
   // source, residual, shift, groups, eps; takes a weight and a bias
   using Norm = std::tuple<Index, Index, Index, Index, float>;
   using Join = std::tuple<Index, Index>;
-  using Steps = std::vector<std::variant<Conv, Norm, Join>>;
+  // source, (gate,)
+  using Mish = std::tuple<Index, std::tuple<Index>>;
+  // (first, channels) of shifts
+  using Take = std::tuple<std::pair<Index, Index>>;
+  using Steps = std::vector<std::variant<Conv, Norm, Join, Mish, Take>>;
 
   ProgramReader(const Steps& steps, const py::sequence& tensors, py::handle x, py::handle shifts,
                 py::handle saved, int threads)
@@ -82,9 +86,7 @@ class ProgramReader {
     require(source > 0, "a norm", "must follow another step");
     require(residual == cpu::kNone || (shift == cpu::kNone && same_shape(shape(residual), x)), "a residual",
             "has the wrong shape");
-    require(shift == cpu::kNone ||
-                (shift >= 0 && shift <= program.shifts.size[1] - x.size[1] && program.shifts.size[2] == 1),
-            "shifts", "has the wrong shape");
+    if (shift != cpu::kNone) require_shifts(shift, x.size[1]);
     parameters_.insert(parameters_.end(), {{next_, x.size[1]}, {next_ + 1, x.size[1]}});
     next_ += 2;
     return {norm, x.size[1], x.size[2], source, residual, shift};
@@ -96,6 +98,27 @@ class ProgramReader {
     require(source != other && first.size[2] == second.size[2], "a join", "needs two results of one length");
     parameters_.resize(parameters_.size() + 2);
     return {cpu::Step::Join{}, first.size[1] + second.size[1], first.size[2], source, other};
+  }
+
+  cpu::Step read(const Mish& step) {
+    const Index source = std::get<0>(step), gate = std::get<0>(std::get<1>(step));
+    const auto x = shape(source);
+    if (gate != cpu::kNone) require_shifts(gate, 1);
+    parameters_.resize(parameters_.size() + 2);
+    return {cpu::Step::Mish{}, x.size[1], x.size[2], source, cpu::kNone, gate};
+  }
+
+  cpu::Step read(const Take& step) {
+    const auto [first, channels] = std::get<0>(step);
+    require_shifts(first, channels);
+    parameters_.resize(parameters_.size() + 2);
+    return {cpu::Step::Take{}, channels, 1, cpu::kNone, cpu::kNone, first};
+  }
+
+  void require_shifts(Index first, Index channels) const {
+    const Index* size = program.shifts.size;
+    require(first >= 0 && channels > 0 && first <= size[1] - channels && size[2] == 1, "shifts",
+            "has the wrong shape");
   }
 
   View<const float, 3> shape(Index activation) {

@@ -106,6 +106,10 @@ class Pass {
       Input addend = step.other == kNone ? Input{} : activations_[step.other].view;
       if (step.shift != kNone) addend = shifts_.slice(1, step.shift, step.channels).broadcast(2, step.length);
       group_norm_mish_forward(Target{}, on_source(*norm, step), addend, y.data);
+    } else if (std::holds_alternative<Step::Mish>(step.layer)) {
+      activate(step, {}, y);
+    } else if (std::holds_alternative<Step::Take>(step.layer)) {
+      add(y, shifts_.slice(1, step.shift, step.channels), {}, threads_);
     } else {
       for (Index read : {step.source, step.other}) {
         const Input& part = activations_[read].view;
@@ -115,6 +119,10 @@ class Pass {
   }
 
   void backward(const Step& step, const Activation& dy, const View<float, 1>* own, const ProgramGrads& all) {
+    if (std::holds_alternative<Step::Take>(step.layer)) {
+      if (all.dshifts) add_to(mine(all.dshifts).slice(1, step.shift, step.channels), dy.view);
+      return;
+    }
     const Input& x = activations_[step.source].view;
     if (std::holds_alternative<Step::Join>(step.layer)) {
       receive(step.source, {dy.view.slice(1, 0, x.size[1]), dy.memory});
@@ -125,6 +133,8 @@ class Pass {
     const Output to = step.source || all.dx ? allocate(dx, x.size[0], x.size[1], x.size[2]) : Output{};
     if (const auto* conv = std::get_if<Conv1d>(&step.layer)) {
       conv1d_backward(Target{}, on_source(*conv, step), dy.view, {to, own[0].data, own[1].data});
+    } else if (std::holds_alternative<Step::Mish>(step.layer)) {
+      if (to) activate(step, dy.view, to);
     } else {
       const bool shifted = step.shift != kNone && all.dshifts;
       float* const sums = shifted ? allocate(dshift, x.size[0], step.channels, 1).data : nullptr;
@@ -134,6 +144,23 @@ class Pass {
       if (step.other != kNone) receive(step.other, dy);
     }
     if (to) receive(step.source, dx);
+  }
+
+  // A mish step's result or, given dy, its source's gradient.
+  void activate(const Step& step, const Input& dy, const Output& out) const {
+    const Activation x = dense(activations_[step.source].view), slope = dy ? dense(dy) : Activation{};
+    mish(Target{}, {x.view.data, {out.numel()}, {1}}, slope.view.data, out.data, threads_);
+    if (step.shift == kNone) return;
+    const Input gate = shifts_.slice(1, step.shift, 1);
+    for (Index b = 0; b < out.size[0]; ++b)
+      if (gate.data[b * gate.stride[0]] == 0)
+        for (Index at = b; at < out.numel(); at += out.size[0]) out.data[at] = 0;
+  }
+
+  Activation dense(const Input& x) const {
+    Activation result{x, {}};
+    if (!batch_last(x)) add(allocate(result, x.size[0], x.size[1], x.size[2]), x, {}, threads_);
+    return result;
   }
 
   // Adds to an activation's gradient. Neither term is written to, as others may share it.

@@ -14,13 +14,15 @@ constexpr Index kNone = -1;
 // Activations are numbered: 0 is the input, and i + 1 the result of step i.
 struct Step {
   struct Join {};
+  struct Mish {};
+  struct Take {};  // channels of `shifts`
 
   // The layer's `x` and `threads` are filled in as it runs.
-  std::variant<Conv1d, GroupNormMish, Join> layer;
+  std::variant<Conv1d, GroupNormMish, Join, Mish, Take> layer;
   Index channels, length;  // of the result
-  Index source;
-  Index other = kNone;          // a norm's residual, or what a join appends
-  Index shift = kNone;          // where a norm's shift begins among the channels of `shifts`
+  Index source;            // none for a take
+  Index other = kNone;     // a norm's residual, or what a join appends
+  Index shift = kNone;     // among the channels of `shifts`: a norm's shift, a mish's gate or what is taken
   const float* bias = nullptr;  // a convolution's
 };
 

@@ -1,26 +1,19 @@
 """What the U-Net and the MLP denoiser share: masked residual blocks, and the condition that shifts them."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import count, pairwise
+from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from maskedrl.errors import UserError
+from maskedrl.models.conditioner import Conditioner
 from maskedrl.models.recording import convolve, normalise, run_recorded
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear, per_task
-from maskedrl.ops.group_norm_mish import mish
 from maskedrl.ops.program import can_run
 
 GROUPS = 8
-
-
-class Mish(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return mish(x.t().contiguous().t() if x.is_cpu else x)
 
 
 class Layers:
@@ -43,9 +36,8 @@ class Layers:
         live = live_taps(4, 2, 1, 2 * length)
         return MaskedConvTranspose1d(width, width, 4, 2, 1, live_taps=live, **self.options())
 
-    def mlp(self, *widths: int) -> nn.Sequential:
-        layers = [(MaskedLinear(*pair, **self.options()), Mish()) for pair in pairwise(widths)]
-        return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+    def linear(self, inputs: int, outputs: int) -> nn.Module:
+        return MaskedLinear(inputs, outputs, **self.options())
 
 
 def live_taps(kernel: int, stride: int, padding: int, length: int) -> list[int]:
@@ -88,8 +80,6 @@ class ResidualDenoiser(nn.Module, ABC):
     in the order in which they run, and then calls `_add_condition`.
     """
 
-    frequencies: Tensor
-
     def __init__(self, features: int, base: int, mults: Sequence[float], horizon: int) -> None:
         super().__init__()
         self.widths = level_widths(base, mults)
@@ -106,13 +96,8 @@ class ResidualDenoiser(nn.Module, ABC):
         self.features, self.horizon = features, horizon
 
     def _add_condition(self, layers: Layers, base: int) -> None:
-        frequencies = torch.linspace(0, -math.log(10000), base // 2).exp()
-        self.register_buffer("frequencies", frequencies, persistent=False)
-        self.step_mlp = layers.mlp(base, 4 * base, base)
-        self.return_mlp = layers.mlp(1, base, 4 * base, base)
-        # All blocks' shifts come from one product.
         self.shift_widths = [block.width for block in self.modules() if isinstance(block, ResidualBlock)]
-        self.shifts = MaskedLinear(2 * base, sum(self.shift_widths), **layers.options())
+        self.conditioner = Conditioner(layers.linear, base, sum(self.shift_widths))
 
     def forward(self, x: Tensor, step: Tensor, ret: Tensor, keep: Tensor | None = None) -> Tensor:
         return self.denoise(x, self.condition(step, ret, keep))
@@ -126,12 +111,7 @@ class ResidualDenoiser(nn.Module, ABC):
             raise UserError(
                 f"expected steps (B,) and returns (B, 1), got {tuple(step.shape)} and {tuple(ret.shape)}"
             )
-        angles = step[:, None] * self.frequencies
-        wanted = self.return_mlp(ret)
-        if keep is not None:
-            wanted = wanted * keep[:, None].to(wanted.dtype)
-        when = self.step_mlp(torch.cat([angles.sin(), angles.cos()], 1))
-        return self.shifts(mish(torch.cat([when.t(), wanted.t()]).t()))
+        return self.conditioner(step, ret, keep)
 
     def denoise(self, x: Tensor, condition: Tensor) -> Tensor:
         if x.shape != (condition.shape[0], self.features, self.horizon):

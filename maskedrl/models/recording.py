@@ -1,11 +1,11 @@
 """Runs a denoiser's layers as one `Program`, whenever nobody could tell the difference.
 
-A network is written once, with `convolve`, `normalise` and `join`. Given tensors, these call its layers.
-Given a `Symbol`, they add a step to a program.
+A network is written once, with `convolve`, `normalise`, `activate`, `join` and `take`. Given tensors, these
+call its layers. Given a `Symbol`, they add a step to a program.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import accumulate
 from operator import attrgetter
@@ -19,7 +19,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from maskedrl.nn import MaskedConv1d, MaskedConvTranspose1d, MaskedLinear
 from maskedrl.nn.host import Registry, TaskModule, host_class
-from maskedrl.ops import group_norm_mish
+from maskedrl.ops.group_norm_mish import group_norm_mish, mish
 from maskedrl.ops.program import Node, Program, Shift
 from maskedrl.ops.route import packed_wins
 
@@ -31,10 +31,8 @@ _BOUND: ContextVar[dict[object, Callable[[Tensor, Tensor], Tensor]] | None] = Co
     "bound", default=None
 )
 
-_CONVS = MaskedConv1d, MaskedConvTranspose1d
-_OTHERS = MaskedLinear, nn.ModuleList, nn.Sequential
+_CONVS = MaskedConv1d, MaskedConvTranspose1d, MaskedLinear
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_CONV_SETTINGS = attrgetter("_spec", "padding_mode")
 
 
 class Symbol(NamedTuple):
@@ -44,7 +42,12 @@ class Symbol(NamedTuple):
     recording: "Recording"
 
 
+class _UnpackedError(Exception):
+    """A layer does not compute on packed weights, so no program can hold it."""
+
+
 def convolve(layer: nn.Module, x: Any) -> Any:
+    """`layer(x)`. To a program, a linear layer is a convolution at length 1."""
     return x.recording.conv(layer, x) if isinstance(x, Symbol) else layer(x)
 
 
@@ -55,11 +58,24 @@ def normalise(norm: nn.GroupNorm, x: Any, addend: Any = None) -> Any:
     return group_norm_mish(x, norm.num_groups, norm.weight, norm.bias, norm.eps, addend)
 
 
+def activate(x: Any, gate: Any = None) -> Any:
+    """mish(x) for x (B, C), and zero in the rows where `gate` (B, 1) is."""
+    if isinstance(x, Symbol):
+        return Symbol(x.recording.program.mish(x.node, gate), x.recording)
+    y = mish(x.t().contiguous().t() if x.is_cpu else x)
+    return y if gate is None else y.where(gate != 0, 0)
+
+
+def take(x: Any, shift: Any, channels: int) -> Any:
+    """One of the shifts, as an activation like `x`."""
+    return Symbol(x.recording.program.take(shift, channels), x.recording) if isinstance(x, Symbol) else shift
+
+
 def join(first: Any, second: Any) -> Any:
     """Along the channels, which keeps tensors batch-last."""
     if isinstance(first, Symbol):
         return Symbol(first.recording.program.join(first.node, second.node), first.recording)
-    return torch.cat([first.permute(1, 2, 0), second.permute(1, 2, 0)]).permute(2, 0, 1)
+    return torch.cat([first.movedim(0, -1), second.movedim(0, -1)]).movedim(-1, 0)
 
 
 @contextmanager
@@ -103,14 +119,16 @@ class Recording:
         self._modules = [*net.modules()][1:]
         self._hooks = [hooks for module in self._modules for hooks in _HOOKS(module)]
         self._children = [module._modules for module in (net, *self._modules)]
-        self._convs = [m for m in self._modules if type(m) in _CONVS]
-        self._norms = [m for m in self._modules if isinstance(m, nn.GroupNorm)]
+        self._convs: list[Any] = []
+        self._norms: list[nn.GroupNorm] = []
         self._sources: list[tuple[Any, str]] = []  # of the program's tensors
         self._inputs: list[tuple[Any, int, int]] = []  # of each convolution: layout, length, values' place
+        self._complete = False
+        if self._is_plain():
+            with suppress(_UnpackedError):
+                run(Symbol(self.program.input, self), map(Shift, accumulate(widths, initial=0)))
+                self._complete = True
         self._children_then, self._state_then = [*map(dict, self._children)], self._state()
-        self._complete = self._is_plain()
-        if self._complete:
-            run(Symbol(self.program.input, self), map(Shift, accumulate(widths, initial=0)))
 
     def is_current(self) -> bool:
         return self._children == self._children_then and self._state() == self._state_then
@@ -134,12 +152,17 @@ class Recording:
         return tensors if packed else None
 
     def conv(self, layer: Any, x: Symbol) -> Symbol:
-        self._complete &= layer._spec.layout.inputs == x.node.channels
-        self._inputs.append((layer._spec.layout, x.node.length, len(self._sources)))
+        self._convs.append(layer)
+        spec, padding = _settings(layer)
+        if not spec or spec.groups != 1 or padding != "zeros" or spec.layout.inputs != x.node.channels:
+            raise _UnpackedError
+        self.program.batch_last = layer.batch_last  # the last layer's stands
+        self._inputs.append((spec.layout, x.node.length, len(self._sources)))
         self._sources += [(layer, name) for name in ("weight", "weight_bits", "bias")]
-        return Symbol(self.program.conv(x.node, layer._spec), self)
+        return Symbol(self.program.conv(x.node, spec), self)
 
     def norm(self, norm: nn.GroupNorm, x: Symbol, addend: Symbol | Shift | None) -> Symbol:
+        self._norms.append(norm)
         self._sources += [(norm, name) for name in ("weight", "bias")]
         added = addend.node if isinstance(addend, Symbol) else addend
         return Symbol(self.program.norm(x.node, norm.num_groups, norm.eps, added), self)
@@ -149,19 +172,22 @@ class Recording:
             any(self._hooks),
             any("forward" in vars(module) for module in self._modules),
             [*map(type, self._modules)],
-            [*map(_CONV_SETTINGS, self._convs)],
+            [*map(_settings, self._convs)],
             [(norm.num_groups, norm.eps) for norm in self._norms],
         )
 
     def _is_plain(self) -> bool:
-        """Whether the modules are as they were built: ours, packed, and neither hooked nor patched."""
-        hooked, patched, _, convs, _ = self._state_then
-        packed = all(spec and spec.groups == 1 and mode == "zeros" for spec, mode in convs)
-        return packed and not hooked and not patched and all(map(_is_known, self._modules))
+        """Whether the modules are as they were built: ours, and neither hooked nor patched."""
+        hooked, patched, *_ = self._state()
+        return not hooked and not patched and all(map(_is_known, self._modules))
+
+
+def _settings(layer: Any) -> tuple[Any, str]:
+    return layer._spec, vars(layer).get("padding_mode", "zeros")
 
 
 def _is_known(module: nn.Module) -> bool:
     kind = type(module)
     if kind in (*_CONVS, host_class(nn.GroupNorm)):
         return isinstance(module, TaskModule) and module._task_slots.keys() == {"weight", "bias"}
-    return kind in _OTHERS or kind.__module__.startswith("maskedrl.models.")
+    return kind is nn.ModuleList or kind.__module__.startswith("maskedrl.models.")

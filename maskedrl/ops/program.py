@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskedrl.ops.backend import kernels, launch, select
 from maskedrl.ops.conv1d import packed_conv1d
 from maskedrl.ops.conv_spec import ConvSpec
 from maskedrl.ops.group_norm_mish import group_norm_mish
-from maskedrl.ops.library import autocast_dtype, is_traced, needs_reference, reference_grads
+from maskedrl.ops.library import autocast_dtype, empty_activation, is_traced, needs_reference, reference_grads
 
 NONE = -1
 
@@ -31,7 +32,7 @@ class Node(NamedTuple):
 
 
 class Shift(NamedTuple):
-    """The channels of a program's `shifts` that begin at `first`."""
+    """The channels of a program's second input, `shifts`, that begin at `first`."""
 
     first: int
 
@@ -39,13 +40,13 @@ class Shift(NamedTuple):
 class Program:
     """Steps on an `input` (B, channels, length). All must lead to the last, which is a convolution.
 
-    It holds no tensors: each call is given those of all steps, in order, and shifts (B, S, 1) for its norms.
+    It holds no tensors: each call is given those of all steps, in order, and the shifts (B, S, 1).
     """
 
-    def __init__(self, channels: int, length: int) -> None:
-        self.input = Node(0, channels, length)
+    def __init__(self, channels: int, length: int, batch_last: bool = False) -> None:
+        self.input, self.batch_last = Node(0, channels, length), batch_last
         self.results: list[Node] = []
-        self.steps: list[tuple[float, ...]] = []  # as csrc/bindings/program.h reads them
+        self.steps: list[tuple[Any, ...]] = []  # as csrc/bindings/program.h reads them
         self._references: list[Reference] = []
 
     def conv(self, x: Node, spec: ConvSpec) -> Node:
@@ -79,14 +80,32 @@ class Program:
             first.length,
         )
 
-    def _add(self, step: tuple[float, ...], reference: Reference, channels: int, length: int) -> Node:
+    def mish(self, x: Node, gate: Shift | None = None) -> Node:
+        """Mish, or zero for the batch entries whose one channel `gate` is zero."""
+
+        def reference(done: list[Tensor], shifts: Tensor, _: Iterator[Tensor]) -> Tensor:
+            y = F.mish(done[x.number])
+            return y if gate is None else y.where(shifts.narrow(1, gate.first, 1) != 0, 0)
+
+        return self._add((x.number, (NONE if gate is None else gate.first,)), reference, x.channels, x.length)
+
+    def take(self, shift: Shift, channels: int) -> Node:
+        """Channels of the shifts, as an activation of length 1."""
+        return self._add(
+            ((shift.first, channels),),
+            lambda _, shifts, __: shifts.narrow(1, shift.first, channels),
+            channels,
+            1,
+        )
+
+    def _add(self, step: tuple[Any, ...], reference: Reference, channels: int, length: int) -> Node:
         self.steps.append(step)
         self._references.append(reference)
         self.results.append(Node(len(self.steps), channels, length))
         return self.results[-1]
 
     def __call__(self, x: Tensor, shifts: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        """The last step's result, contiguous. `can_run` must hold, and the tensors be contiguous."""
+        """The last step's result. `can_run` must hold, and the tensors be contiguous."""
         x, shifts = x.resolve_neg(), shifts.resolve_neg()
         if torch.is_grad_enabled():
             return _Program.apply(self, x, shifts, *tensors)
@@ -112,7 +131,7 @@ class Program:
         saved: Tensor | None = None,
         memo: object = None,
     ) -> Tensor:
-        y = x.new_empty(x.shape[0], self.results[-1].channels, self.results[-1].length)
+        y = empty_activation(x, self.results[-1].channels, self.results[-1].length, self.batch_last)
         launch("cpu", "program_forward", self.steps, tensors, x, shifts, saved, y, memo)
         return y
 

@@ -21,7 +21,9 @@ def test_it_has_about_the_weights_of_the_unet(size):
     counted = [
         tensor.numel()
         for name, tensor in unet.named_parameters()
-        if "weight" in name and "norm" not in name and "_mlp" not in name
+        if "weight" in name
+        and "norm" not in name
+        and not name.startswith(("conditioner.step", "conditioner.return"))
     ]
     assert unet_weights(*size) == sum(counted)
     assert count(MLPDenoiser(*size)) == pytest.approx(count(unet), rel=0.07)

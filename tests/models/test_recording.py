@@ -68,6 +68,19 @@ def test_other_changes_run_layer_by_layer(net, program_runs, change):
     assert not program_runs
 
 
+@pytest.mark.parametrize("batch", [1, 150])
+def test_the_condition_is_a_program_too_until_a_layer_is_hooked(net, batch):
+    step, ret = random_batch(batch)[1:3]
+    keep, wanted = torch.arange(batch) % 3 > 0, [ret.requires_grad_(), *task_parameters(net.conditioner, 3)]
+    recorded = net.condition(step, ret, keep)
+    net.conditioner.shifts.register_forward_hook(lambda *_: None)
+    layers = net.condition(step, ret, keep)
+    assert recorded.grad_fn.next_functions[0][0].name() == "_ProgramBackward"
+    assert layers.grad_fn.name() == "_PackedConv1dBackward"
+    results = [(out, *torch.autograd.grad(out.square().sum(), wanted)) for out in (recorded, layers)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
 def test_a_global_hook_sees_every_layer_until_it_is_removed(net, program_runs):
     seen = []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):

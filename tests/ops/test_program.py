@@ -10,9 +10,9 @@ from tests.ops.test_conv1d import random_weight
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 
-def build(width=24):
+def build(width=24, batch_last=False):
     """Every kind of step, with results that are read once, twice and three times."""
-    program, tensors = Program(width, 4), []
+    program, tensors = Program(width, 4, batch_last), []
 
     def conv(x, outputs, taps, stride=1, transposed=False):
         layout = Layout(
@@ -25,17 +25,20 @@ def build(width=24):
         tensors.extend(torch.randn(x.channels, requires_grad=True) for _ in range(2))
         return program.norm(x, 2, 1e-5, addend)
 
-    first = norm(conv(program.input, width, 3), program.input)
+    first = norm(conv(program.mish(program.input), width, 3), program.input)
     second = norm(conv(first, width, 3), first)
     short = norm(conv(second, 80, 3, stride=2), Shift(3))
     long = norm(conv(short, 10, 4, stride=2, transposed=True))
-    conv(program.join(program.join(long, first), second), 5, 3)
+    taken = conv(program.mish(program.take(Shift(70), 19)), 3, 6, transposed=True)
+    gated = program.mish(program.join(long, taken), Shift(89))
+    conv(program.join(program.join(gated, first), second), 5, 3)
     return program, tensors
 
 
 def inputs(batch, width=24, order="contiguous"):
-    shapes = (batch, width, 4), (batch, 90, 1)
-    return [MEMORY_ORDERS[order](torch.randn(shape)).requires_grad_() for shape in shapes]
+    x, shifts = torch.randn(batch, width, 4), torch.randn(batch, 90, 1)
+    shifts[1::3, 89] = 0  # closes the gate
+    return [MEMORY_ORDERS[order](tensor).requires_grad_() for tensor in (x, shifts)]
 
 
 def check(program, tensors, arguments, order="contiguous", wrap=lambda function: function):
@@ -63,8 +66,9 @@ def test_matches_float64(instruction_set, set_threads, batch, threads):
 
 
 @pytest.mark.parametrize("order", MEMORY_ORDERS)
-def test_any_memory_order(order):
-    check(*build(), inputs(70, order=order), order)
+@pytest.mark.parametrize("batch_last", [False, True])
+def test_any_memory_order(order, batch_last):
+    check(*build(batch_last=batch_last), inputs(70, order=order), order)
 
 
 def test_a_large_network_shares_each_layer_among_threads(set_threads):
@@ -102,6 +106,7 @@ def test_refuses_what_does_not_fit(batch):
     for arguments, complaint in [
         ((x, shifts, [tensors[0][:-2], *tensors[1:]]), "does not fit"),
         ((x, shifts[:, :82], tensors), "shifts has the wrong shape"),
+        ((x, shifts[:, :89], tensors), "shifts has the wrong shape"),
         ((x, shifts[1:], tensors), "one batch size"),
         ((x[..., :3], shifts, tensors), "residual has the wrong shape"),
     ]:
