@@ -1,6 +1,6 @@
 """P2DT's Table 1 at the `small` size, each task alone, and what does the retaining.
 
-    python benchmarks/p2dt_table.py benchmarks/data --work runs/p2dt-table --out benchmarks/results/p2dt.json
+    python benchmarks/p2dt_table.py benchmarks/data --work runs/p2dt-table --out runs/p2dt-table.json
 
 The data folder holds the suite locomotion-medium. Each finished stage is kept in --work under a hash of the
 settings that it depends on, so the script resumes, and runs that begin alike share those stages. A run is
@@ -18,15 +18,13 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
 
-from maskedrl.data import Episodes, Normalizer
+from maskedrl.data import Episodes
 from maskedrl.errors import UserError
-from maskedrl.training import METHODS, Actor, Config, Method, P2DTConfig, Phase, TaskConfig, load_config
+from maskedrl.training import METHODS, Config, TaskConfig, load_config
 from maskedrl.training.acting.evaluation import evaluate
-from maskedrl.training.core.seeds import derive_seed, seeded
+from maskedrl.training.core.seeds import derive_seed
 from maskedrl.training.core.tasks import TaskInfo, open_task
 from maskedrl.training.loop.trainer import Trainer
 
@@ -44,40 +42,6 @@ def _open(task: str) -> tuple[TaskInfo, Episodes]:
     return open_task(TaskConfig.model_validate_json(task))
 
 
-class Cloning(Method):
-    """The yardstick: an MLP from one state to its action, on as many samples as the transformer draws."""
-
-    def __init__(self, config: Config, tasks: Sequence[TaskInfo]) -> None:
-        super().__init__(config, tasks)
-        (task,), width = tasks, 256
-        assert isinstance(config, P2DTConfig)
-        self.config = config
-        with seeded(config.seed):
-            hidden = nn.Linear(task.obs_dim, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-            self.mlp = nn.Sequential(Normalizer(task.obs_dim), *hidden, nn.Linear(width, task.act_dim))
-
-    def phases(self, task: int, episodes: Episodes, steps: int) -> Iterator[Phase]:
-        config, states, actions = self.config, *map(torch.tensor, (episodes.observations, episodes.actions))
-        self.mlp[0].fit(states)
-
-        def loss(generator: torch.Generator) -> Tensor:
-            rows = torch.randint(len(states), (config.batch_size * config.context,), generator=generator)
-            return (self.mlp(states[rows]) - actions[rows]).abs().mean()
-
-        yield Phase("cloning", steps, [*self.parameters()], loss, config.lr, config.lr_decay)
-
-    def actor(self, task: int) -> Actor:
-        return Reactive(self.mlp)
-
-
-@dataclass
-class Reactive(Actor):
-    mlp: nn.Module
-
-    def __call__(self, observation: Tensor, reward: Tensor, generator: torch.Generator) -> Tensor:
-        return self.mlp(observation)
-
-
 # name: (settings beyond the preset, task orders)
 VARIANTS: dict[str, tuple[dict[str, Any], Sequence[tuple[str, ...]]]] = {
     "P2DT": ({"method": "p2dt"}, ORDERS + ALONE),
@@ -87,7 +51,6 @@ VARIANTS: dict[str, tuple[dict[str, Any], Sequence[tuple[str, ...]]]] = {
     "no penalty": ({"method": "p2dt", "penalty": 0}, ORDERS[:1]),
     "neither": ({"method": "p2dt", "prompt_length": 0, "penalty": 0}, ORDERS),
     "frozen blocks": ({"method": "p2dt", "shared_lr": 0}, ORDERS[:1]),
-    "MLP cloning": ({"method": "p2dt", "learner": Cloning}, ALONE),
 }
 
 
@@ -98,7 +61,6 @@ class Stage:
     config: Config
     index: int
     work: Path
-    learner: type[Method] | None = None  # in place of the method that `config` names
 
     @property
     def needs(self) -> Config:
@@ -110,7 +72,7 @@ class Stage:
     def path(self, suffix: str) -> Path:
         settings = self.needs.model_dump_json(exclude=None if self.index else UNUSED_BY_FIRST_TASK)
         name = hashlib.sha256(settings.encode()).hexdigest()[:16]
-        return self.work / f"{name}-{self.learner.__name__ if self.learner else self.index}{suffix}"
+        return self.work / f"{name}-{self.index}{suffix}"
 
     def record(self) -> Record | None:
         return json.loads(self.path(".json").read_bytes()) if self.path(".json").exists() else None
@@ -118,7 +80,7 @@ class Stage:
     def run(self) -> None:
         config, task = self.needs, self.config.tasks[self.index]
         infos, datasets = zip(*(_open(task.model_dump_json()) for task in config.tasks), strict=True)
-        method = (self.learner or METHODS[config.method])(config, infos)
+        method = METHODS[config.method](config, infos)
         if self.index:
             before = replace(self, index=self.index - 1)
             method.load_state_dict(method.state_dict() | load_file(before.path(".safetensors")))
@@ -135,9 +97,8 @@ class Stage:
 
 def stages(settings: Mapping[str, Any], order: Sequence[str], data: Path, work: Path) -> list[Stage]:
     tasks = [{"name": name, "data": data / f"{name}-medium", "env": ENVS[name]} for name in order]
-    settings = {**settings, "tasks": tasks}
-    learner = settings.pop("learner", None)
-    return [Stage(load_config(settings), index, work, learner) for index in range(len(order))]
+    config = load_config({**settings, "tasks": tasks})
+    return [Stage(config, index, work) for index in range(len(order))]
 
 
 def summarize(run: Sequence[Stage]) -> Record | None:
@@ -192,11 +153,7 @@ def _write(path: Path, text: str) -> None:
 
 def _save(path: Path, plan: Sequence[tuple[str, list[Stage]]]) -> list[Record]:
     runs = [{"variant": variant, **summary} for variant, run in plan if (summary := summarize(run))]
-    settings = {
-        variant: run[0].config.model_dump(exclude={"tasks", "seed"})
-        for variant, run in plan
-        if not run[0].learner
-    }
+    settings = {variant: run[0].config.model_dump(exclude={"tasks", "seed"}) for variant, run in plan}
     _write(path, json.dumps({"format": 1, "settings": settings, "runs": runs}, indent=1))
     return runs
 
