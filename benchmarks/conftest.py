@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     add("--sweep-seed", type=int, default=0, help="decides the cases")
     add("--sweep-cases", type=int, default=60, help="cases of each layer, operator or optimiser")
     add("--sweep-compiled", type=int, default=1, help="how many of the worst also meet torch.compile")
+    add("--sweep-device", choices=["cpu", "cuda"], default="cpu")
     add("--sweep-worst", type=int, default=5, help="how many of the worst are printed")
 
 
@@ -53,7 +54,7 @@ def compare(benchmark, report):
 
 def pytest_terminal_summary(terminalreporter, config):
     if lines := config.stash.get(REPORT, []):
-        terminalreporter.section(
-            f"{machine()}, {kernels('cpu').instruction_set()}, torch {torch.__version__}"
-        )
+        device = config.option.sweep_device
+        name = machine(device) + f", {kernels('cpu').instruction_set()}" * (device == "cpu")
+        terminalreporter.section(f"{name}, torch {torch.__version__}")
         terminalreporter.write_line("\n".join(lines))

@@ -28,7 +28,9 @@ FAMILIES = {
 def run(pytestconfig, report):
     def run(family):
         options = pytestconfig.option
-        results = sweep(family, options.sweep_seed, options.sweep_cases, options.sweep_compiled)
+        results = sweep(
+            family, options.sweep_seed, options.sweep_cases, options.sweep_compiled, options.sweep_device
+        )
         for line in describe(results, options.sweep_worst):
             report(line)
         share = share_on_target(results)

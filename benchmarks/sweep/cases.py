@@ -16,11 +16,12 @@ MOST_FLOP, MOST_FLOATS = 4e9, 4_000_000
 
 
 def same_values(ours: Any, theirs: Any) -> None:
-    """Tensors, or sequences of them, agree to within float32's rounding of long sums."""
+    """Tensors, or sequences of them, agree to within the rounding of long sums, or of TF32 on a GPU."""
     if isinstance(ours, Tensor):
         ours, theirs = [ours], [theirs]
     for a, b in zip(ours, theirs, strict=True):
-        assert (a - b).norm() <= 1e-3 * b.norm(), f"the sides differ by {(a - b).norm() / b.norm():.1e}"
+        gap, limit = (a - b).norm(), 5e-3 if a.is_cuda else 1e-3
+        assert gap <= limit * b.norm(), f"the sides differ by {gap / b.norm():.1e}"
 
 
 @dataclass

@@ -5,7 +5,6 @@ from functools import partial
 from random import Random
 from typing import Any
 
-import faiss
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,22 +42,26 @@ def their_quantizer(codebook: Tensor, **options: Any) -> VectorQuantize:
     return quantizer
 
 
+def faiss_search(x: Tensor, codebook: Tensor) -> Call:
+    import faiss  # whose build on PyPI has no use for a GPU
+
+    index, rows = faiss.IndexFlatL2(x.shape[1]), x.numpy()
+    index.add(codebook.numpy())
+    return lambda: index.search(rows, 1)[1]
+
+
 def nearest_code(rng: Random) -> Case | None:
     """Each peer prepares the codebook beforehand, untimed."""
     if (drawn := draw_problem(rng)) is None:
         return None
     x, codebook, label = drawn
-    index, rows, batch = faiss.IndexFlatL2(x.shape[1]), x.numpy(), x[None]
-    index.add(codebook.numpy())
-    quantizer = their_quantizer(codebook).eval()
+    quantizer, batch = their_quantizer(codebook).eval(), x[None]
+    peers = {"vector-quantize-pytorch": lambda: quantizer(batch)[1]}
     return Case(
         label,
         partial(ops.nearest_code, x, codebook),
         lambda wrap: partial(wrap(search), x, codebook, codebook.square().sum(1)),
-        {
-            "faiss": lambda: index.search(rows, 1)[1],
-            "vector-quantize-pytorch": lambda: quantizer(batch)[1],
-        },
+        peers | ({"faiss": faiss_search(x, codebook)} if x.is_cpu else {}),
         same_codes,
         lambda seconds: min(seconds.values()),
     )

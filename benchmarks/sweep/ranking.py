@@ -36,36 +36,38 @@ class Result:
         return f"{self.ratio:5.2f}x  #{self.number} {self.label}: {1e6 * self.ours:.0f} us; {times}{missed}"
 
 
-def draw(family: Family, seed: int, number: int) -> Case:
+def draw(family: Family, seed: int, number: int, device: str) -> Case:
     """Depends on no other case, so that any one can be drawn again."""
     rng = Random(f"{seed} {number}")
     torch.manual_seed(rng.getrandbits(32))
-    while (case := family(rng)) is None:
-        pass
+    with torch.device(device):
+        while (case := family(rng)) is None:
+            pass
     return case
 
 
-def measure(case: Case, number: int, compiled: bool = False, turn: float = 0.02) -> Result:
+def measure(case: Case, number: int, device: str, compiled: bool = False, turn: float = 0.02) -> Result:
     peers, result = case.peers(compiled), case.ours()
     for peer in peers.values():
         case.agree(result, peer())
-    seconds = time_in_turn({"maskedrl": case.ours, **peers}, rounds=3, turn=turn)
+    seconds = time_in_turn({"maskedrl": case.ours, **peers}, rounds=3, turn=turn, device=device)
     ours = seconds.pop("maskedrl")
     return Result(number, case.label, ours, seconds, case.allowance(seconds) if case.allowance else None)
 
 
-def sweep(family: Family, seed: int, cases: int, compiled: int) -> list[Result]:
+def sweep(family: Family, seed: int, cases: int, compiled: int, device: str) -> list[Result]:
     """A glance at each case, and a longer look at those that seem to lose, whose verdict stands.
 
     Compiling takes seconds a case, so only the `compiled` worst are then timed beside torch.compile.
     """
     results = []
     for number in range(cases):
-        case = draw(family, seed, number)
-        glance = measure(case, number, turn=0.005)
-        results.append(glance if glance.margin >= 1 else measure(case, number))
+        case = draw(family, seed, number, device)
+        glance = measure(case, number, device, turn=0.005)
+        results.append(glance if glance.margin >= 1 else measure(case, number, device))
     results.sort(key=lambda result: result.margin)
-    results[:compiled] = [measure(draw(family, seed, r.number), r.number, True) for r in results[:compiled]]
+    worst = [result.number for result in results[:compiled]]
+    results[:compiled] = [measure(draw(family, seed, number, device), number, device, True) for number in worst]
     return sorted(results, key=lambda result: result.margin)
 
 
