@@ -45,6 +45,8 @@ def test_weights(run, name):
 
 
 @pytest.mark.parametrize("name", ["nearest_code", "quantizer"])
-def test_codes(run, name):
+def test_codes(run, name, pytestconfig):
+    if pytestconfig.option.sweep_device == "cpu":
+        pytest.importorskip("faiss", reason="pip install '.[peers]'")
     codes = pytest.importorskip("benchmarks.sweep.codes", reason="pip install '.[peers]'")
     run(getattr(codes, name))
