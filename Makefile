@@ -1,7 +1,7 @@
 # Each command makes an environment of its own, with the versions in constraints.txt.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 WORKERS ?= 2
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
+SOURCES := .python-version pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
 
 .PHONY: demo test test-metaworld lint sanitize benchmarks
 
@@ -32,9 +32,9 @@ INSTALL_demo := '.[sim]'
 INSTALL_test := --editable '.[sim,dev]'
 .venv-demo/ready: $(shell find maskedrl -name "*.py")
 
-# Meta-World pins an older MuJoCo, so the two go in a folder that only their tests see.
+# Meta-World needs an older MuJoCo, so the two go in a folder that only their tests see.
 .venv-test/metaworld/ready: .venv-test/ready
-	.venv-test/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) metaworld==3.1.2 mujoco==3.3.0
+	.venv-test/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) metaworld==3.1.2 mujoco==3.17.0
 	touch $@
 
 .venv-%/ready: $(SOURCES)

@@ -67,7 +67,9 @@ def sweep(family: Family, seed: int, cases: int, compiled: int, device: str) -> 
         results.append(glance if glance.margin >= 1 else measure(case, number, device))
     results.sort(key=lambda result: result.margin)
     worst = [result.number for result in results[:compiled]]
-    results[:compiled] = [measure(draw(family, seed, number, device), number, device, True) for number in worst]
+    results[:compiled] = [
+        measure(draw(family, seed, number, device), number, device, True) for number in worst
+    ]
     return sorted(results, key=lambda result: result.margin)
 
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable
-from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -10,8 +9,6 @@ from maskedrl.errors import UserError
 from maskedrl.nn.adoption import adopt, check_names
 from maskedrl.nn.host import TaskModule, resize
 from maskedrl.nn.stores import check_num_tasks, keep_whole, stores
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def set_task(model: nn.Module, task: int, *, jointly: bool = False) -> None:
@@ -61,7 +58,7 @@ def assign_parameters(model: nn.Module, task: int, values: Iterable[Tensor]) -> 
             resize(parameter, value)
 
 
-def per_task(module: Module, num_tasks: int) -> Module:
+def per_task[Module: nn.Module](module: Module, num_tasks: int) -> Module:
     """Give each task a whole copy of every parameter and buffer that `module` itself holds, in place."""
     check_num_tasks(num_tasks)
     if isinstance(module, TaskModule):
