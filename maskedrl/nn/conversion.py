@@ -16,7 +16,7 @@ from maskedrl.nn.adoption import adopt, check_names
 from maskedrl.nn.host import Slot, TaskModule
 from maskedrl.nn.layers import MASKED, is_transposed_linear, weight_slot
 from maskedrl.nn.stores import Seed, can_split, check_num_tasks, check_seed, deal, keep_packed, keep_whole
-from maskedrl.nn.tasks import Module, set_task
+from maskedrl.nn.tasks import set_task
 
 Patterns = str | Sequence[str]
 Masks = Tensor | Sequence[Tensor]
@@ -56,7 +56,7 @@ class _Entry:
         return any(path == pattern or fnmatchcase(path, pattern) for path in paths)
 
 
-def convert(
+def convert[Module: nn.Module](
     model: Module,
     num_tasks: int,
     seed: Seed = 0,
