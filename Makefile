@@ -1,6 +1,8 @@
 # Each command makes an environment of its own, with the versions in constraints.txt.
 PYTHON ?= python$(shell cat .python-version)
 WORKERS ?= 2
+# Modules are compiled on first import. Without the cache, each new process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 SOURCES := .python-version pyproject.toml setup.py constraints.txt $(wildcard csrc/*.h csrc/*/*)
 
 .PHONY: demo test test-metaworld lint sanitize benchmarks
