@@ -1,6 +1,7 @@
 """Paths that a user gives."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from maskedrl.errors import UserError
@@ -15,7 +16,8 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     """`expand_home` of a path that need not exist, but that the system is willing to look for."""
     path = expand_home(given)
     try:
-        path.exists()
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            path.stat()
     except OSError as error:
         raise UserError(f"Cannot reach {path}: {error.strerror}.") from error
     return path

@@ -93,7 +93,7 @@ def test_ranks_that_were_interrupted_or_given_more_tasks_make_one_process_s_run(
 @pytest.mark.parametrize(
     ("case", "parts"),
     [
-        ("dependent", ["cannot use 2 ranks: each task trains the blocks that all share"]),
+        ("dependent", ["cannot use 2 ranks: each task trains the weights that all share"]),
         ("no data", ["Rank 0: Task 'climb'", "Rank 1: Task 'swing'", "does not exist"]),
         ("other settings", ["Rank 1", "seed was 0 and is 1"]),
         ("bad config", ["Rank 1", "Did you mean 'steps'"]),
