@@ -76,6 +76,8 @@ class Row:
             (self.folder / "scores.json").write_text(json.dumps(played))
 
     def _replay(self) -> dict[str, Any]:
+        if not (self.root / self.keys["of"]).exists():
+            raise UserError(f"{self.table}/{self.name} plays {self.keys['of']} again: run that row first.")
         with tempfile.TemporaryDirectory() as scratch:
             copy = shutil.copytree(self.root / self.keys["of"] / "0", Path(scratch) / "run")
             editable = copy / "config.json"
@@ -160,7 +162,9 @@ def rows(root: Path) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="TABLE/ROW", help="patterns of the rows to run")
-    parser.add_argument("--runs", type=Path, default=Path("runs/experiments"), help="default: %(default)s")
+    parser.add_argument(
+        "--runs", type=Path, default=Path("benchmarks/runs/experiments"), help="default: %(default)s"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", help="only these of a row's seeds")
     args = parser.parse_args()
     plan = rows(args.runs)

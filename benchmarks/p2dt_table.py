@@ -1,6 +1,6 @@
 """P2DT's Table 1 at the `small` size, each task alone, and what does the retaining.
 
-    python benchmarks/p2dt_table.py benchmarks/data --work runs/p2dt-table --out runs/p2dt-table.json
+    python benchmarks/p2dt_table.py benchmarks/data --work benchmarks/runs/p2dt --out p2dt.json
 
 The data folder holds the suite locomotion-medium. Each finished stage is kept in --work under a hash of the
 settings that it depends on, so the script resumes, and runs that begin alike share those stages. A run is

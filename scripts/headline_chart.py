@@ -1,7 +1,7 @@
 """Draws the README's chart from a run of the benchmarks.
 
-pytest benchmarks/test_update.py --benchmark-json runs/update.json
-python scripts/headline_chart.py runs/update.json docs/update.svg
+pytest benchmarks/test_update.py --benchmark-json update.json
+python scripts/headline_chart.py update.json docs/update.svg
 """
 
 import argparse

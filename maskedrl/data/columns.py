@@ -29,6 +29,8 @@ def reading(where: str) -> Iterator[None]:
         yield
     except UserError:
         raise
+    except PermissionError as error:
+        raise UserError(f"{where}: cannot be read ({error}).") from error
     except DAMAGE as error:
         raise UserError(f"{where}: cannot be read ({error}). Is the file truncated or damaged?") from error
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from maskedrl.data.columns import Column, check_fits, memory_limit, open_hdf5, reading
 from maskedrl.data.episodes import Episodes
+from maskedrl.data.paths import reachable
 from maskedrl.errors import UserError
 
 # The attribute by which `collect` marks an episode that it cut short; Minari has no flag for that.
@@ -22,7 +23,7 @@ def read_minari(folder: Path) -> Episodes:
     """`folder` is the dataset, or its data/ folder."""
     data = folder / "data" if (folder / "data").is_dir() else folder
     metadata_path, path = data / "metadata.json", data / "main_data.hdf5"
-    if not metadata_path.is_file():
+    if not reachable(metadata_path).is_file():
         raise UserError(f"{folder} is not a Minari dataset: it has no data/metadata.json.")
     with reading(str(metadata_path)):
         metadata = json.loads(metadata_path.read_bytes())

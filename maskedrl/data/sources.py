@@ -11,7 +11,7 @@ from maskedrl.data.episodes import Episodes
 from maskedrl.data.flat import read_flat
 from maskedrl.data.minari_folder import read_minari
 from maskedrl.data.optional import require
-from maskedrl.data.paths import user_path
+from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
 
 MINARI_PREFIX = "minari:"
@@ -47,7 +47,7 @@ def _minari_folder(dataset_id: str) -> Path:
         raise UserError(f"{dataset_id!r} is not a Minari id, such as 'mujoco/hopper/medium-v0'.")
     # Minari's own rule, repeated because importing Minari imports Gymnasium.
     folder = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"), dataset_id)
-    if not folder.exists():
+    if not reachable(folder).exists():
         minari = require("minari", f"Downloading {dataset_id}")
         try:
             with redirect_stdout(sys.stderr):  # standard output is for results

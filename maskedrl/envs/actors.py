@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from maskedrl.data.columns import reading
+from maskedrl.data.paths import reachable
 from maskedrl.errors import UserError
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -26,7 +27,7 @@ class Actor:
     """
 
     def __init__(self, path: Path, rng: np.random.Generator | None = None) -> None:
-        if not path.is_file():
+        if not reachable(path).is_file():
             raise UserError(f"{path} does not exist. Pretrained actors are not shipped: {LAYOUT}.")
         with reading(str(path)), path.open("rb") as file:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))

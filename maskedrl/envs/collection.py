@@ -12,7 +12,7 @@ import numpy as np
 
 from maskedrl.data.minari_folder import PARTIAL
 from maskedrl.data.optional import require
-from maskedrl.data.paths import user_path
+from maskedrl.data.paths import holds_files, user_path
 from maskedrl.envs.environments import EnvKwargs, Spaces, make, succeeded
 from maskedrl.envs.policies import Behaviour, Source
 from maskedrl.errors import UserError
@@ -60,7 +60,7 @@ def collect(
     if seed < 0:
         raise UserError(f"seed must be at least 0, not {seed}.")
     folder = user_path(out).resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if holds_files(folder) or (folder.exists() and not folder.is_dir()):
         raise UserError(f"{out} already exists and is never overwritten. Choose a new folder.")
 
     description = f"{', '.join(map(str, sources))} in {env_id}, seed {seed}"

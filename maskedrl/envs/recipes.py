@@ -8,7 +8,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
-from maskedrl.data.paths import user_path
+from maskedrl.data.paths import holds_files, user_path
 from maskedrl.envs.actors import Actor
 from maskedrl.envs.collection import collect, dataset_size
 from maskedrl.envs.policies import Source
@@ -65,7 +65,7 @@ def collect_suite(
     lacking = {
         folder: [_located(source, user_path(actors)) for source in recipe.policies]
         for folder, recipe in recipes.items()
-        if not (folder.is_dir() and any(folder.iterdir()))
+        if not holds_files(folder)
     }
     for folder, recipe in recipes.items():
         if folder in lacking:

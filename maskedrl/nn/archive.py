@@ -33,8 +33,17 @@ def write_archive(path: Path, state: Mapping[str, Any], header: Mapping[str, Any
         draft.replace(path)
 
 
+def check_readable(path: Path) -> None:
+    """safetensors reports a denied read as a missing file."""
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+
+
 def read_archive(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The state and the header that `write_archive` was given."""
+    check_readable(path)
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -42,9 +51,7 @@ def read_archive(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         header = json.loads(metadata["maskedrl"])
         version = header.pop("format")
     except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"cannot read {path}: it is missing, damaged or not maskedrl's ({error!r})"
-        ) from error
+        raise UserError(f"cannot read {path}: it is damaged or not maskedrl's ({error!r})") from error
     if version != FORMAT:
         raise UserError(f"{path} has format {version}, not {FORMAT}; upgrade maskedrl")
     if metadata.get("crc32") != _checksum(metadata["maskedrl"], tensors):

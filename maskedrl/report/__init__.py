@@ -1,5 +1,10 @@
 """Continual-learning metrics of finished or running runs, and reports that set them side by side."""
 
+# ruff: noqa: E402
+from maskedrl.data.optional import require
+
+require("pydantic", "maskedrl.report")
+
 from maskedrl.report.comparison import Group, Suite, compare
 from maskedrl.report.files import write_report
 from maskedrl.report.metrics import (

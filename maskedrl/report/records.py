@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
-from maskedrl.data.paths import user_path
+from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
 from maskedrl.training.storage.folder import MANIFEST, METRICS, RESULTS, Folder, check_format, reading_json
 from maskedrl.training.storage.metrics import read_log
@@ -92,7 +92,7 @@ class Record:
 def read_run(folder: Folder) -> Record:
     """A run that is still being trained can be read too."""
     folder = user_path(folder)
-    if not (folder / MANIFEST).is_file():
+    if not reachable(folder / MANIFEST).is_file():
         holds_runs = folder.is_dir() and any(folder.glob(f"*/{MANIFEST}"))
         hint = (
             f"For the runs in it, give {folder / '*'}" if holds_runs else "Give a folder that `train` wrote."
@@ -114,7 +114,7 @@ def _task(settings: dict[str, Any], info: dict[str, Any]) -> Task:
 
 
 def _results(path: Path, tasks: list[Task]) -> tuple[list[StageRecord], int | None]:
-    if not path.exists():
+    if not reachable(path).exists():
         return [], None
     with reading_json(path) as results:
         stages = [StageRecord.model_validate(stage) for stage in results["stages"]]

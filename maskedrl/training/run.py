@@ -9,8 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from maskedrl import __version__
-from maskedrl.data.paths import user_path
+from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
+from maskedrl.nn.archive import check_readable
 from maskedrl.nn.capacity import Released
 from maskedrl.training.acting.evaluation import evaluate
 from maskedrl.training.acting.policy import Policy
@@ -55,7 +56,7 @@ class Run:
     def open(cls, folder: Folder) -> Self:
         """The run with the settings of its config.json, in which those for acting may have been edited."""
         run = cls.as_trained(folder)
-        if not (run.folder / CONFIG).exists():
+        if not reachable(run.folder / CONFIG).exists():
             return run
         config = stored_config(run.folder / CONFIG)
         if any(given.name != task.name for given, task in zip(config.tasks, run.tasks, strict=False)):
@@ -70,7 +71,7 @@ class Run:
     @classmethod
     def as_trained(cls, folder: Folder) -> Self:
         folder = user_path(folder)
-        if not (folder / MANIFEST).is_file():
+        if not reachable(folder / MANIFEST).is_file():
             raise UserError(f"{folder} is not a run: it has no {MANIFEST}. Give a folder that `train` wrote.")
         with reading_json(folder / MANIFEST) as manifest:
             check_format(manifest["format"], folder)
@@ -81,7 +82,7 @@ class Run:
             return cls(folder, config, tasks, manifest["capacity"])
 
     def results(self) -> Results:
-        if not (self.folder / RESULTS).exists():
+        if not reachable(self.folder / RESULTS).exists():
             return no_results()
         with reading_json(self.folder / RESULTS) as results:
             names = [stage["task"] for stage in results["stages"]]
@@ -92,13 +93,14 @@ class Run:
     def model(self, device: Device = "cpu") -> Method:
         """The model as of the last learned task. `maskedrl.assemble` and `export` take it."""
         device, path = find_device(device), self.folder / WEIGHTS
-        if not path.is_file():
+        if not reachable(path).is_file():
             raise UserError(f"{self.folder} has no {WEIGHTS}: its first task has not finished.")
+        check_readable(path)
         try:
             with safe_open(path, "pt") as file:
                 count = int(file.get_tensor("task_count"))
         except (OSError, SafetensorError, RuntimeError, ValueError) as error:
-            raise UserError(f"{path} is damaged or unreadable: {error}") from error
+            raise UserError(f"{path} is damaged: {error}") from error
         method = self.build(max(1, count))
         method.load(path)
         return method.to(device).eval()
@@ -186,7 +188,7 @@ class Run:
         """Write run.json, which makes the folder a run, and bring config.json up to date."""
         settings: dict[str, Any] = self.config.model_dump(mode="json")
         editable = settings
-        if (self.folder / CONFIG).exists():
+        if reachable(self.folder / CONFIG).exists():
             with reading_json(self.folder / CONFIG) as edited:
                 editable = _with_edits(settings, without_tasks(edited, dropped))
         tasks = [task.model_dump(mode="json") for task in self.tasks]

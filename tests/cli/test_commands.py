@@ -114,3 +114,15 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert not {"torch", "numpy", "pydantic"} & set(done.stderr.split())
     assert all(name in "".join(done.stdout.split()) for name in BUILTIN_POLICIES)
+
+
+def test_a_command_without_the_extra_says_what_to_install(tmp_path):
+    script = """
+import sys
+sys.modules["pydantic"] = None
+from maskedrl.cli import main
+print([main(words.split()) for words in ("demo", "train a.toml --out a", "report a --out a.csv")])
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "[2, 2, 2]\n", done.stderr
+    assert done.stderr.count("needs pydantic: pip install") == 3

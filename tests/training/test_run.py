@@ -148,3 +148,13 @@ def test_a_run_imports_its_environment_only_if_the_user_asks(tiny, tmp_path, mon
     monkeypatch.setenv("MASKEDRL_IMPORTS", "own_envs")
     assert Run.open(out).evaluate() == stage["scores"]
     del sys.modules["own_envs"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "results.json", "run.json"])
+def test_a_file_out_of_reach_is_not_taken_for_a_missing_one(tiny, tmp_path, name):
+    config, folder = tiny(steps=1, mults=[1]), tmp_path / "run"
+    maskedrl.train(config, folder)
+    (folder / name).unlink()
+    (folder / name).symlink_to(name)  # a loop, since permissions would not stop root
+    with pytest.raises(UserError, match=f"Cannot reach .*{name}"):
+        Run.open(folder).results()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace as replaced
 from pathlib import Path
 
-from maskedrl.data.paths import user_path
+from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
 from maskedrl.training.core.config import Config
 from maskedrl.training.core.tasks import TaskInfo
@@ -53,7 +53,7 @@ class Keeper(ExitStack):
         """Refuse a folder that these settings can neither start nor continue."""
         if self.config.tensorboard:
             summary_writer()
-        if not (self.folder / MANIFEST).is_file():
+        if not reachable(self.folder / MANIFEST).is_file():
             check_unused(self.folder, self.config)
             return
         Run.as_trained(self.folder)  # another program's run.json earns its folder no lock file
@@ -85,7 +85,7 @@ class Keeper(ExitStack):
         """Start the run, or add the new tasks to it."""
         capacity = self.stored.capacity if self.stored else self.config.capacity or len(tasks)
         run = self.run = Run(self.folder, self.config, tasks, capacity)
-        fresh = not (self.folder / WEIGHTS).exists()
+        fresh = not reachable(self.folder / WEIGHTS).exists()
         if fresh and self.pending.start:
             raise UserError(f"{self.folder} has lost its {WEIGHTS}. Restore the file.")
         method = run.build(len(tasks)) if fresh else run.model()

@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from torch import nn
 
+from maskedrl.data.paths import reachable
 from maskedrl.errors import UserError
-from maskedrl.nn.archive import read_archive, write_archive
+from maskedrl.nn.archive import check_readable, read_archive, write_archive
 from maskedrl.training.core.tensors import Tensors, fingerprint, snapshot
 from maskedrl.training.storage.results import PhaseResult
 
@@ -38,8 +39,9 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> Self:
         """With no file, the checkpoint of a task that has not begun."""
-        if not path.exists():
+        if not reachable(path).exists():
             return cls()
+        check_readable(path)
         try:
             tensors, facts = read_archive(path)
         except UserError as error:
