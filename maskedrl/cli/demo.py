@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from maskedrl.cli.commands import collect_command, train_command
-from maskedrl.data.paths import user_path
 from maskedrl.envs import BUILTIN_POLICIES
+from maskedrl.paths import user_path
 from maskedrl.report import compare, write_report
 from maskedrl.training import load_config
 from maskedrl.training.core.seeds import derive_seed

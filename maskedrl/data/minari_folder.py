@@ -12,8 +12,8 @@ import numpy as np
 
 from maskedrl.data.columns import Column, check_fits, memory_limit, open_hdf5, reading
 from maskedrl.data.episodes import Episodes
-from maskedrl.data.paths import reachable
 from maskedrl.errors import UserError
+from maskedrl.paths import reachable
 
 # The attribute by which `collect` marks an episode that it cut short; Minari has no flag for that.
 PARTIAL = "partial"

@@ -11,8 +11,8 @@ from maskedrl.data.episodes import Episodes
 from maskedrl.data.flat import read_flat
 from maskedrl.data.minari_folder import read_minari
 from maskedrl.data.optional import require
-from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
+from maskedrl.paths import reachable, user_path
 
 MINARI_PREFIX = "minari:"
 OPENERS = {".hdf5": open_hdf5, ".h5": open_hdf5, ".npz": open_npz}

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from maskedrl.data.columns import reading
-from maskedrl.data.paths import reachable
 from maskedrl.errors import UserError
+from maskedrl.paths import reachable
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,

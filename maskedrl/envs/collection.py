@@ -12,10 +12,10 @@ import numpy as np
 
 from maskedrl.data.minari_folder import PARTIAL
 from maskedrl.data.optional import require
-from maskedrl.data.paths import holds_files, user_path
 from maskedrl.envs.environments import EnvKwargs, Spaces, make, succeeded
 from maskedrl.envs.policies import Behaviour, Source
 from maskedrl.errors import UserError
+from maskedrl.paths import holds_files, user_path
 
 if TYPE_CHECKING:
     from gymnasium import Env

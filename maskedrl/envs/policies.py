@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from maskedrl.data.optional import import_named
-from maskedrl.data.paths import user_path
 from maskedrl.envs.actors import Actor
 from maskedrl.errors import UserError
+from maskedrl.paths import user_path
 
 if TYPE_CHECKING:
     from gymnasium import Env

@@ -8,11 +8,11 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
-from maskedrl.data.paths import holds_files, user_path
 from maskedrl.envs.actors import Actor
 from maskedrl.envs.collection import collect, dataset_size
 from maskedrl.envs.policies import Source
 from maskedrl.errors import UserError
+from maskedrl.paths import holds_files, user_path
 
 
 class Recipe(BaseModel):

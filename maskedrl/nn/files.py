@@ -1,7 +1,6 @@
 """All tasks of a model in one file, the same for every back end."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,13 +11,14 @@ from maskedrl.nn.elastic import Elastic
 from maskedrl.nn.packings import is_packing
 from maskedrl.nn.stores import stores
 from maskedrl.nn.tasks import active_task, count_tasks, set_task, unwrap
+from maskedrl.paths import expand_home
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write every task's weights and masks, and the active task. A failed write spares an older file."""
     model = unwrap(model)
     header = {"tasks": count_tasks(model), "active": active_task(model), "masked": _masked(model)}
-    write_archive(Path(path).expanduser(), model.state_dict(), header)
+    write_archive(expand_home(path), model.state_dict(), header)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -27,7 +27,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
     A file that is damaged or does not fit raises before anything has changed.
     """
     model = unwrap(model)
-    state, header = read_archive(Path(path).expanduser())
+    state, header = read_archive(expand_home(path))
     if problem := _header_misfit(model, header, len(state)) or _state_misfit(model, header["tasks"], state):
         raise UserError(
             f"{path} does not fit this model: {problem}. Build and convert it as the saved one was"

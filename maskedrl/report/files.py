@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from maskedrl.data.optional import require
-from maskedrl.data.paths import user_path
 from maskedrl.errors import UserError
+from maskedrl.paths import user_path
 from maskedrl.report.comparison import Suite
 from maskedrl.training.storage.folder import Folder, writing
 

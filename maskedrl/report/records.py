@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
-from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
+from maskedrl.paths import reachable, user_path
 from maskedrl.training.storage.folder import MANIFEST, METRICS, RESULTS, Folder, check_format, reading_json
 from maskedrl.training.storage.metrics import read_log
 

@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from maskedrl import __version__
-from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
 from maskedrl.nn.archive import check_readable
 from maskedrl.nn.capacity import Released
+from maskedrl.paths import reachable, user_path
 from maskedrl.training.acting.evaluation import evaluate
 from maskedrl.training.acting.policy import Policy
 from maskedrl.training.acting.video import record

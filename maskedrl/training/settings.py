@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from pydantic import ValidationError, create_model
 
-from maskedrl.data.paths import expand_home, user_path
 from maskedrl.data.sources import MINARI_PREFIX
 from maskedrl.errors import UserError
+from maskedrl.paths import expand_home, user_path
 from maskedrl.training.core.config import BACKSLASHES, Config, Section, TaskConfig, nearest
 from maskedrl.training.core.method import Method
 from maskedrl.training.learners.bc import BC

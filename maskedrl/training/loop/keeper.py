@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from dataclasses import replace as replaced
 from pathlib import Path
 
-from maskedrl.data.paths import reachable, user_path
 from maskedrl.errors import UserError
+from maskedrl.paths import reachable, user_path
 from maskedrl.training.core.config import Config
 from maskedrl.training.core.tasks import TaskInfo
 from maskedrl.training.run import Run, no_results

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from torch import nn
 
-from maskedrl.data.paths import reachable
 from maskedrl.errors import UserError
 from maskedrl.nn.archive import check_readable, read_archive, write_archive
+from maskedrl.paths import reachable
 from maskedrl.training.core.tensors import Tensors, fingerprint, snapshot
 from maskedrl.training.storage.results import PhaseResult
 
