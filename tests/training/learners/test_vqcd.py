@@ -28,6 +28,13 @@ def test_the_target_return_picks_between_behaviours(tiny, write_data, tmp_path, 
         actions = steered.policy().act(np.linspace(-2, 2, 32)[:, None])
         assert np.abs(actions - expected).mean() < 0.3
 
+    run.release("walk", fraction=1.0)  # the return acts through the plan alone
+    low, high = (
+        replace(run, config=run.config.model_copy(update={"target_return": target})).policy().act([0.5])
+        for target in (0.0, 1.0)
+    )
+    assert low == high
+
 
 def test_data_without_rewards_ignores_the_target_return(tiny, write_data, tmp_path):
     tasks = [{"name": "shown", "data": write_data(rewards=None)}]

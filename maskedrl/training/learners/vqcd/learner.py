@@ -25,12 +25,12 @@ DENOISERS: dict[str, type[TemporalUNet | MLPDenoiser]] = {"unet": TemporalUNet, 
 class Planner(Actor):
     """Generates a plan that starts in the present state, and takes its first action."""
 
-    def __init__(self, own: TaskModules, sampler: Sampler, ret: float | None) -> None:
-        self.own, self.sampler, self.ret = own, sampler, ret
+    def __init__(self, own: TaskModules, sampler: Sampler) -> None:
+        self.own, self.sampler = own, sampler
 
     def __call__(self, observation: Tensor, reward: Tensor, generator: torch.Generator) -> Tensor:
         state = self.own.states.encode(observation)
-        return self.own.action(self.sampler(state, generator, self.own.features), observation, self.ret)
+        return self.own.action(self.sampler(state, generator, self.own.features), observation)
 
 
 class VQCD(Continual):
@@ -87,7 +87,7 @@ class VQCD(Continual):
 
     def prepare(self, task: int, episodes: Episodes, steps: int) -> Generator[Phase, None, Examples]:
         returns = scaled_returns(episodes, self.config.discount).to(self.device)
-        slots = yield from self._own(task).phases(episodes, returns, self._dropout(task), steps)
+        slots = yield from self._own(task).phases(episodes, steps)
         windows = Windows(episodes.lengths, self.config.horizon, self.device, self.config.openings)
         return Examples(task, {"slots": slots, "returns": returns}, windows)
 
@@ -129,7 +129,7 @@ class VQCD(Continual):
             guidance=config.guidance,
             temperature=config.temperature,
         )
-        return Planner(self._own(task), sampler, ret)
+        return Planner(self._own(task), sampler)
 
     def _width(self) -> int:
         widths = sorted({own.widths for own in self.own if isinstance(own, TaskModules)})

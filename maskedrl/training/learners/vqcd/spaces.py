@@ -76,7 +76,7 @@ class TaskModules(nn.Module):
             self.states = AlignedSpace(task.obs_dim, config.state_latents, config, states)
             self.actions = AlignedSpace(task.act_dim, config.action_latents, config, actions)
             sizes = self.states.features, self.actions.features
-            present = task.obs_dim + 2 if config.inverse_context else sizes[0]
+            present = task.obs_dim if config.inverse_context else sizes[0]
             inverts = config.diffuse == "states"
             self.inverse = InverseDynamics(present, *sizes, config.hidden) if inverts else None
         self.sizes = sizes if self.inverse is None else sizes[:1]
@@ -91,22 +91,17 @@ class TaskModules(nn.Module):
         """The shared denoiser, as one for this task's plans."""
         return denoiser if self.features == self.width else Padded(denoiser, self.columns, self.width)
 
-    def action(self, plan: Tensor, observation: Tensor, ret: float | None) -> Tensor:
-        """The action that begins `plan` (B, features, H), made from `observation` for the return `ret`."""
+    def action(self, plan: Tensor, observation: Tensor) -> Tensor:
+        """The action that begins `plan` (B, features, H), which was made from `observation`."""
         if self.inverse is None:
             return self.actions.decode(plan[:, self.states.features :, 0])
-        present = plan[..., 0]
-        if self.config.inverse_context:
-            wanted = present.new_full((len(plan), 1), ret or 0.0)
-            present = self._context(observation, wanted, torch.full_like(wanted, ret is not None))
+        present = self.states.raw(observation) if self.config.inverse_context else plan[..., 0]
         return self.actions.decode(self.inverse(present, plan[..., 1]))
 
-    def phases(
-        self, episodes: Episodes, returns: Tensor, dropout: float, steps: int
-    ) -> Generator[Phase, None, Tensor]:
+    def phases(self, episodes: Episodes, steps: int) -> Generator[Phase, None, Tensor]:
         """Learn these modules. Returns every step of the data as a slot of a plan, (N, features).
 
-        `returns` (N,) is the diffuser's condition, which is withheld with probability `dropout`.
+        They never see a return: told it, the inverse model becomes a policy that has no use for the plan.
         """
         observations = torch.as_tensor(episodes.observations, device=self.columns.device)
         recorded = torch.as_tensor(episodes.actions, device=self.columns.device)
@@ -121,11 +116,7 @@ class TaskModules(nn.Module):
         def loss(generator: torch.Generator) -> Tensor:
             rows, valid = pairs.sample(config.mlp_batch_size, generator)
             now, following = rows[:, 0], states[rows[:, 1]]
-            if config.inverse_context:
-                keep = torch.rand(len(now), 1, generator=generator, device=now.device) >= dropout
-                present = self._context(observations[now], returns[now, None], keep)
-            else:
-                present = states[now]
+            present = self.states.raw(observations[now]) if config.inverse_context else states[now]
             # When acting, the next state is generated and so inexact.
             error = torch.randn(following.shape, generator=generator, device=following.device)
             predicted = inverse(present, following.add(error, alpha=config.inverse_noise))
@@ -139,10 +130,6 @@ class TaskModules(nn.Module):
 
         yield _mlp_phase("inverse dynamics", steps * config.inverse_ratio, inverse, loss, config)
         return states
-
-    def _context(self, observation: Tensor, ret: Tensor, keep: Tensor) -> Tensor:
-        """The unquantised state, the return spread from [0, 1] to +-2, and whether that is given."""
-        return torch.cat([self.states.raw(observation), keep * (4 * ret - 2), keep], 1)
 
 
 def _autoencoder(dim: int, latents: int, config: VQCDConfig, seed: int) -> Autoencoder | None:
